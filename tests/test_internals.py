@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn.utils import prune
 
-from lightning_lip import internals
+from lightning_lip.internals import of_lightning, of_torch
 from tests.helpers import Regressor, make_loader, make_trainer
 
 
@@ -21,9 +21,9 @@ def test_the_loops_counters_are_those_of_self_log():
 
     class Reader(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            assert self in internals.callbacks(trainer)
+            assert self in of_lightning.callbacks(trainer)
             module.log("value", 1.0)
-            seen.append((internals.logger_step(trainer), internals.is_accumulating(trainer)))
+            seen.append((of_lightning.logger_step(trainer), of_lightning.is_accumulating(trainer)))
 
     class Logger(CSVLogger):
         def log_metrics(self, metrics, step=None):
@@ -41,18 +41,18 @@ def test_the_loops_counters_are_those_of_self_log():
 )
 def test_hooked_weights_are_those_of_the_forward_pass(hook):
     layer = hook(nn.Linear(4, 3, bias=False)).eval()
-    torch.testing.assert_close(internals.hooked_weights(layer)["weight"]().T, layer(torch.eye(4)))
+    torch.testing.assert_close(of_torch.hooked_weights(layer)["weight"]().T, layer(torch.eye(4)))
 
 
 def test_tensors_to_prune():
     chosen = [(nn.Linear(2, 2), "weight")]
-    assert internals.tensors_to_prune(ModelPruning("l1_unstructured", chosen)) == chosen
+    assert of_lightning.tensors_to_prune(ModelPruning("l1_unstructured", chosen)) == chosen
 
 
 def test_edits_of_many_tensors_are_made_and_counted():
     tensors = [torch.zeros(2), torch.zeros(3)]
-    before = internals.edit_count(tensors)
-    internals.copy_all_(tensors, [torch.tensor([-3.0, 0.5]), torch.full((3,), 2.0)])
-    internals.clamp_all_(tensors, 1.0)
+    before = of_torch.edit_count(tensors)
+    of_torch.copy_all_(tensors, [torch.tensor([-3.0, 0.5]), torch.full((3,), 2.0)])
+    of_torch.clamp_all_(tensors, 1.0)
     assert torch.cat(tensors).tolist() == [-1, 0.5, 1, 1, 1]
-    assert internals.edit_count(tensors) > before
+    assert of_torch.edit_count(tensors) > before

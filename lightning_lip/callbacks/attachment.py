@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_lip import internals
 from lightning_lip.callbacks.shared_gradients import SharedGradients
+from lightning_lip.internals import of_torch
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.batch import in_batches
 from lightning_lip.weights.sharding import is_sharded, local
@@ -71,7 +71,7 @@ class Attachment:
         parameters = self.parameters_of(optimizer)
         if not parameters or any(map(nn.parameter.is_lazy, parameters)):
             return None
-        return internals.edit_count(parameters)
+        return of_torch.edit_count(parameters)
 
     @torch.no_grad()
     def largest_entries(self, weights: Sequence[Weight]) -> dict[str, float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from lightning.pytorch import Trainer
 from torch.optim.swa_utils import AveragedModel
 
-from lightning_lip import internals
+from lightning_lip.internals import of_lightning
 from lightning_lip.lineage import nearest_class
 from lightning_lip.weights.weight import Weight, all_weights
 
@@ -14,12 +14,12 @@ _AVERAGING_CALLBACKS = {"WeightAveraging", "StochasticWeightAveraging"}
 
 def last_averager(trainer: Trainer) -> int | None:
     """Its place among the Trainer's callbacks."""
-    callbacks = enumerate(internals.callbacks(trainer))
+    callbacks = enumerate(of_lightning.callbacks(trainer))
     return max((place for place, callback in callbacks if nearest_class(callback, _AVERAGING_CALLBACKS)), default=None)
 
 
 def averages(trainer: Trainer) -> Iterator[AveragedModel]:
-    for callback in internals.callbacks(trainer):
+    for callback in of_lightning.callbacks(trainer):
         yield from (value for value in vars(callback).values() if isinstance(value, AveragedModel))
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_lip import arguments, internals, saved_state
+from lightning_lip import arguments, saved_state
 from lightning_lip.callbacks.constraint import Constraint
+from lightning_lip.internals import of_torch
 from lightning_lip.weights.coverage import Coverage, parameters
 from lightning_lip.weights.selection import Patterns
 from lightning_lip.weights.sharding import local
@@ -81,7 +82,7 @@ class WeightClipping(Constraint):
             tensor = local(weight.tensor)
             by_dtype.setdefault(tensor.dtype, []).append(tensor)
         for dtype, tensors in by_dtype.items():
-            internals.clamp_all_(tensors, _round_down(self.value, dtype))
+            of_torch.clamp_all_(tensors, _round_down(self.value, dtype))
         return [name for name, entry in largest.items() if entry > self.value]
 
     @override

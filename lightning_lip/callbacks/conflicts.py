@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_lip import arguments, internals
+from lightning_lip import arguments
 from lightning_lip.callbacks.selecting import SelectingCallback
+from lightning_lip.internals import of_lightning
 from lightning_lip.penalties.hooks import penalties_of
 from lightning_lip.penalties.mixin import LipschitzMixin
 from lightning_lip.penalties.spectral import SpectralPenalty
@@ -19,7 +20,7 @@ def _in_both(weights: Sequence[Weight], others: Sequence[Weight]) -> list[str]:
 
 def check_other_components(trainer: Trainer, module: LightningModule) -> None:
     """A typo in another callback or a penalty must raise before a constraint has changed any weight."""
-    for callback in internals.callbacks(trainer):
+    for callback in of_lightning.callbacks(trainer):
         if isinstance(callback, SelectingCallback):
             callback._choose(module)
     if isinstance(module, LipschitzMixin):
@@ -33,7 +34,7 @@ def refuse_computed(weights: Sequence[Weight], trainer: Trainer, owner: str) -> 
             "`spectral_norm` or `weight_norm`, computes it anew for each forward pass. Remove that (see "
             "`convert_spectral_norm_state_dict`), or list the layer in `exclude`."
         )
-    masked = {pair for callback in internals.callbacks(trainer) for pair in internals.tensors_to_prune(callback)}
+    masked = {pair for callback in of_lightning.callbacks(trainer) for pair in of_lightning.tensors_to_prune(callback)}
     if pruned := [weight.name for weight in weights if (weight.layer, weight.attribute) in masked]:
         raise ValueError(
             f"{owner} cannot constrain {arguments.listing(pruned)}: ModelPruning replaces it with a masked "

@@ -11,12 +11,13 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
-from lightning_lip import arguments, internals
+from lightning_lip import arguments
 from lightning_lip.callbacks import averaging, conflicts
 from lightning_lip.callbacks.attachment import Attachment
 from lightning_lip.callbacks.schedule import is_logging_batch
 from lightning_lip.callbacks.selecting import SelectingCallback
 from lightning_lip.callbacks.step_guard import StepGuard, refusal
+from lightning_lip.internals import of_lightning
 from lightning_lip.lineage import nearest_class
 from lightning_lip.spectrum.ranks import check_strategy
 from lightning_lip.weights.coverage import Coverage
@@ -63,7 +64,7 @@ class Constraint(SelectingCallback):
         check_strategy(trainer, type(self).__name__)
         self._detach()
         # The Tuner searches inside its `on_fit_start`, with other callbacks removed, so it must come last.
-        trainer.callbacks = sorted(internals.callbacks(trainer), key=_is_tuner)  # type: ignore[attr-defined]
+        trainer.callbacks = sorted(of_lightning.callbacks(trainer), key=_is_tuner)  # type: ignore[attr-defined]
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -150,7 +151,7 @@ class Constraint(SelectingCallback):
         owner = type(self).__name__
         coverage = self._choose(module)
         conflicts.refuse_computed(coverage.weights, trainer, owner)
-        for other in internals.callbacks(trainer):
+        for other in of_lightning.callbacks(trainer):
             if isinstance(other, Constraint) and other is not self:
                 owners = f"{self.state_key} and {other.state_key}"
                 conflicts.refuse_second_constraint(coverage.weights, other._choose(module).weights, owners)

@@ -11,11 +11,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_lip import arguments, internals, saved_state
+from lightning_lip import arguments, saved_state
 from lightning_lip.callbacks import averaging, surroundings
 from lightning_lip.callbacks.auditing import Auditor
 from lightning_lip.callbacks.schedule import is_logging_batch
 from lightning_lip.callbacks.selecting import SelectingCallback
+from lightning_lip.internals import of_lightning
 from lightning_lip.metrics.layer_spectral_norm import LayerSpectralNorm
 from lightning_lip.reporting.dashboard import Dashboard, Reading
 from lightning_lip.reporting.displays import display_for
@@ -118,7 +119,7 @@ class LipschitzMonitor(SelectingCallback):
         self._start_afresh(Ranks.of(trainer))
         if stage == "fit":
             self._history = self._dashboard.history
-        callbacks, averager = internals.callbacks(trainer), averaging.last_averager(trainer)
+        callbacks, averager = of_lightning.callbacks(trainer), averaging.last_averager(trainer)
         if averager is not None and callbacks.index(self) < averager:
             # The last reading must follow the averaged weights' arrival. A new list, as Lightning is walking this one.
             others = [callback for callback in callbacks if callback is not self]
@@ -154,7 +155,7 @@ class LipschitzMonitor(SelectingCallback):
         else:
             is_due = (trainer.fit_loop.total_batch_idx + 1) % self._interval == 0
         if is_due:
-            self._log(trainer, pl_module, internals.logger_step(trainer))
+            self._log(trainer, pl_module, of_lightning.logger_step(trainer))
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -178,13 +179,13 @@ class LipschitzMonitor(SelectingCallback):
             self._watch(pl_module)
             self._open(trainer, pl_module)
         else:
-            self._serve_watchers(trainer, pl_module, internals.logger_step(trainer))
+            self._serve_watchers(trainer, pl_module, of_lightning.logger_step(trainer))
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._log(trainer, pl_module, internals.logger_step(trainer))
-            self._log_bounds(trainer, pl_module, internals.logger_step(trainer))
+            self._log(trainer, pl_module, of_lightning.logger_step(trainer))
+            self._log_bounds(trainer, pl_module, of_lightning.logger_step(trainer))
 
     on_test_start = on_validation_start
     on_test_end = on_validation_end
@@ -194,7 +195,7 @@ class LipschitzMonitor(SelectingCallback):
 
     def _serve_watchers(self, trainer: Trainer, module: LightningModule, step: int) -> None:
         """Early stopping and checkpoints check their key between readings, and must not find it missing or stale."""
-        keys = [str(getattr(callback, "monitor", "")) for callback in internals.callbacks(trainer)]
+        keys = [str(getattr(callback, "monitor", "")) for callback in of_lightning.callbacks(trainer)]
         watched = {key.removeprefix(f"{self._prefix}/") for key in keys if key.startswith(f"{self._prefix}/")}
         if self._has_unlogged_batches and watched - _BOUNDS:
             self._log(trainer, module, step)
@@ -273,4 +274,4 @@ class LipschitzMonitor(SelectingCallback):
 
 def _last_step(trainer: Trainer) -> int:
     """After an epoch, Lightning's counter has already moved past the last batch."""
-    return max(internals.logger_step(trainer) - 1, 0)
+    return max(of_lightning.logger_step(trainer) - 1, 0)

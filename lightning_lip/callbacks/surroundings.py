@@ -6,9 +6,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_lip import internals
 from lightning_lip.callbacks.clipping import WeightClipping
 from lightning_lip.callbacks.selecting import SelectingCallback
+from lightning_lip.internals import of_lightning
 from lightning_lip.penalties.gradient import GradientPenalty
 from lightning_lip.penalties.hooks import penalties_of
 from lightning_lip.penalties.mixin import LipschitzMixin
@@ -21,7 +21,7 @@ def _penalties(module: LightningModule) -> list[Penalty]:
 
 def settings(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
     """By class name, which is numbered from the second of a kind on."""
-    callbacks = [callback for callback in internals.callbacks(trainer) if isinstance(callback, SelectingCallback)]
+    callbacks = [callback for callback in of_lightning.callbacks(trainer) if isinstance(callback, SelectingCallback)]
     parts: list[SelectingCallback | Penalty] = [*callbacks, *_penalties(module)]
     found = {}
     for index, part in enumerate(parts):
@@ -33,7 +33,9 @@ def settings(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
 def clipped_share(trainer: Trainer) -> float | None:
     """The share of clipped parameters that lie at ±value. Of sharded ones, this rank's part counts."""
     counts = [
-        callback._count_clipped() for callback in internals.callbacks(trainer) if isinstance(callback, WeightClipping)
+        callback._count_clipped()
+        for callback in of_lightning.callbacks(trainer)
+        if isinstance(callback, WeightClipping)
     ]
     total = sum(size for _, size in counts)
     return sum(clipped for clipped, _ in counts) / total if total else None

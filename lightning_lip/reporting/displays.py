@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_lip import internals
+from lightning_lip.internals import of_lightning
 from lightning_lip.lineage import nearest_class
 from lightning_lip.reporting.history import History
 
@@ -56,10 +56,10 @@ class WandbDisplay(Display):
         run = self.logger.experiment
         axis = "global_step" if run.settings.sync_tensorboard else "trainer/global_step"
         for key in keys:  # Each by its exact name, since any glob would compete with Lightning's "*".
-            run.define_metric(internals.wandb_key(self.logger, key), step_metric=axis, summary="max,last")
+            run.define_metric(of_lightning.wandb_key(self.logger, key), step_metric=axis, summary="max,last")
 
     def maxima(self, values: Mapping[str, float]) -> None:
-        summary = {internals.wandb_key(self.logger, key): {"max": value} for key, value in values.items()}
+        summary = {of_lightning.wandb_key(self.logger, key): {"max": value} for key, value in values.items()}
         self.logger.experiment.summary.update(summary)
 
     def alert(self, title: str, text: str) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_lip import internals
+from lightning_lip.internals import of_lightning, of_torch
 from lightning_lip.lineage import nearest_class
 
 _REFUSED_STRATEGIES = {
@@ -25,7 +25,7 @@ def check_strategy(trainer: Trainer, owner: str) -> None:
     reasons = [_REFUSED_STRATEGIES[refused]] if refused else []
     if trainer.world_size > 1 and not dist.is_initialized():
         reasons.append(_REFUSED_STRATEGIES["XLAStrategy"])
-    if internals.uses_local_sgd(strategy):
+    if of_lightning.uses_local_sgd(strategy):
         reasons.append("post-local SGD lets each rank's weights go their own way")
     if reasons:
         raise ValueError(
@@ -59,7 +59,7 @@ class Ranks(NamedTuple):
         else:
             dist.broadcast(flat, group=self.group, group_src=0)
         pieces = flat.split([tensor.numel() for tensor in tensors])
-        internals.copy_all_(tensors, [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)])
+        of_torch.copy_all_(tensors, [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)])
         return numbers
 
     def maximum_(self, values: Tensor) -> Tensor:

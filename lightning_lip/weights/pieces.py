@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_lip import internals
 from lightning_lip.functional.layout import Slot
 from lightning_lip.functional.matrices import LinearMap, Stacked, dense
 from lightning_lip.functional.numerics import working_dtype
+from lightning_lip.internals import of_torch
 from lightning_lip.weights.sharding import held_spans, is_first_replica, local
 from lightning_lip.weights.weight import Weight
 
@@ -58,7 +58,7 @@ class Stack(Piece):
         return Stacked(torch.stack(tensors).transpose(1, self._axis + 1).flatten(2).to(self._dtype))
 
     def _scale_and_store(self, tensors: list[Tensor], stack: Tensor, factors: Tensor) -> None:
-        internals.copy_all_(tensors, stack.mul_(factors.view(-1, *[1] * len(self._u_shape))).unbind())
+        of_torch.copy_all_(tensors, stack.mul_(factors.view(-1, *[1] * len(self._u_shape))).unbind())
 
     def multiply_(self, tensors: list[Tensor], factors: Tensor) -> None:
         self._scale_and_store(tensors, torch.stack(tensors), factors)

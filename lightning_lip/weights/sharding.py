@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from lightning_lip import internals
+from lightning_lip.internals import of_torch
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -43,7 +43,7 @@ def held_spans(name: str, tensor: Tensor) -> Sequence[slice]:
     elif any(placement.is_partial() or getattr(placement, "dim", 0) > 1 for placement in tensor.placements):
         problem = f"has the placements {tensor.placements}"
     else:
-        offsets = internals.shard_offsets(tensor)
+        offsets = of_torch.shard_offsets(tensor)
         return [slice(offset, offset + size) for offset, size in zip(offsets[:2], part.shape, strict=False)]
     raise ValueError(
         f"The sharded weight {name!r} {problem}. Shard it on axis 0 or 1 over all ranks, without offloading, "

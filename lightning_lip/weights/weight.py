@@ -8,8 +8,8 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lightning_lip import internals
 from lightning_lip.functional.convolution import Convolution, Size
+from lightning_lip.internals import of_torch
 from lightning_lip.weights.sharding import is_sharded, reshard
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -102,7 +102,7 @@ def _parametrized_tensor(layer: nn.Module, attribute: str) -> Tensor:
 
 
 def _own_tensors(layer: nn.Module) -> Iterator[tuple[str, Callable[[], Tensor] | None]]:
-    hooked = internals.hooked_weights(layer)
+    hooked = of_torch.hooked_weights(layer)
     ingredients = {f"{attribute}_{suffix}" for attribute in hooked for suffix in ("orig", "g", "v")}
     yield from hooked.items()
     if parametrize.is_parametrized(layer):
