@@ -1,8 +1,9 @@
 """`include` and `exclude`: dotted paths and globs, matched against a model's weights."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
 
 from torch import nn
 
@@ -27,17 +28,42 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _names(weight: Weight) -> set[str]:
-    return {*weight.aliases, *map(plain_name, weight.aliases)}
+def _names(aliases: Sequence[str]) -> set[str]:
+    return {*aliases, *map(plain_name, aliases)}
 
 
-def _matches(pattern: str, weight: Weight) -> bool:
-    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in _names(weight))
+def _paths(name: str) -> Iterator[str]:
+    """The name, and each path above it, longest first."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+def _matches(pattern: str, beneath: Mapping[str, Sequence[tuple[int, str]]]) -> set[int]:
+    """The longest start of the pattern that is a real path is read as it stands, and only the rest as a glob."""
+    path = next((path for path in _paths(pattern) if path in beneath), "")
+    glob, start = pattern[len(path) :], len(path)
+    return {
+        index
+        for index, name in beneath.get(path, ())
+        if not glob or fnmatchcase(name[start:], glob) or fnmatchcase(name[start:], f"{glob}.*")
+    }
+
+
+@lru_cache(maxsize=16)
+def _resolve(patterns: tuple[str, ...], aliases: tuple[tuple[str, ...], ...]) -> dict[str, set[int]]:
+    """Each pattern's weights, by index. Cached, since each reading asks again and a glob may scan every name."""
+    beneath: dict[str, list[tuple[int, str]]] = {}
+    for index, names in enumerate(aliases):
+        for name in _names(names):
+            for path in ("", *_paths(name)):
+                beneath.setdefault(path, []).append((index, name))
+    return {pattern: _matches(pattern, beneath) for pattern in patterns}
 
 
 def _no_match(argument: str, pattern: str, weights: Sequence[Weight]) -> ValueError:
     names = [weight.name for weight in weights]
-    paths = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
+    paths = {path for name in names for path in _paths(name)}
     close = difflib.get_close_matches(pattern, sorted(paths), n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     known = f"Use a dotted path or glob over {arguments.listing(names)}." if names else "The model has none."
@@ -45,7 +71,10 @@ def _no_match(argument: str, pattern: str, weights: Sequence[Weight]) -> ValueEr
 
 
 class Selection:
-    """A path takes all that lies beneath it, and `*` crosses dots. A tied weight matches by any name."""
+    """A path takes all that lies beneath it, and `*` crosses dots. A tied weight matches by any name.
+
+    A name that exists wins over a glob: `h[0]` means `h0` only in a model that has no `h[0]`.
+    """
 
     def __init__(self, include: Patterns, exclude: Patterns) -> None:
         self.include = _as_tuple("include", include)
@@ -63,19 +92,23 @@ class Selection:
 
     def apply(self, weights: Sequence[Weight]) -> list[Weight]:
         """The chosen weights. A pattern that matches nothing is a typo, and raises."""
+        if not (self.include or self.exclude):
+            return list(weights)
+        matches = _resolve(self.include + self.exclude, tuple(tuple(weight.aliases) for weight in weights))
         for argument, patterns in (("include", self.include), ("exclude", self.exclude)):
             for pattern in patterns:
-                if not any(_matches(pattern, weight) for weight in weights):
+                if not matches[pattern]:
                     raise _no_match(argument, pattern, weights)
-        return [
-            weight
-            for weight in weights
-            if any(_matches(pattern, weight) for pattern in self.include or ["*"])
-            and not any(_matches(pattern, weight) for pattern in self.exclude)
-        ]
+        included = {index for pattern in self.include for index in matches[pattern]} or set(range(len(weights)))
+        excluded = {index for pattern in self.exclude for index in matches[pattern]}
+        return [weights[index] for index in sorted(included - excluded)]
+
+    @cached_property
+    def _included(self) -> frozenset[str]:
+        return frozenset(self.include)
 
     def names_in_full(self, weight: Weight) -> bool:
-        return not _names(weight).isdisjoint(self.include)
+        return not self._included.isdisjoint(_names(weight.aliases))
 
 
 def submodule_listing(root: nn.Module) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from lightning_lip import (
     SpectralPenalty,
     WeightClipping,
 )
+from lightning_lip.weights import selection as selecting
 from tests.helpers import (
     Regressor,
     assert_same_weights,
@@ -226,3 +228,66 @@ def test_paths_and_globs(selection, expected):
 
 def test_a_tied_weight_matches_by_either_name_and_a_full_name_covers_any_matrix():
     assert list(LayerSpectralNorm(include=["head", "positions"])(LanguageModel())) == ["positions", "embedding.weight"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("d.h[0].weight", {"h[0]"}),
+        ("d.h[0]", {"h[0]"}),
+        ("d.h[0].*", {"h[0]"}),
+        ("d.h?", {"h?"}),
+        ("d.h[1]", {"h1"}),
+        ("d.h[01].weight", {"h0", "h1"}),
+        ("*.h[[]0]", {"h[0]"}),
+    ],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_name_that_exists_wins_over_a_glob(pattern, expected, is_compiled):
+    names = {"h0", "h[0]", "h1", "h?"}
+    layers = nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
+    model = nn.ModuleDict({"d": torch.compile(layers, backend="eager") if is_compiled else layers})
+    for argument, taken in (("include", expected), ("exclude", names - expected)):
+        assert {name.split(".")[-2] for name in LayerSpectralNorm(**{argument: pattern})(model)} == taken
+
+
+def test_a_glob_does_not_stand_in_for_what_a_real_path_lacks():
+    model = nn.ModuleDict({"h0": nn.Linear(2, 2), "h[0]": nn.Linear(2, 2, bias=False)})
+    with pytest.raises(ValueError, match="matches no parameter"):
+        LayerSpectralNorm(exclude="h[0].bias")(model)
+
+
+def test_a_layer_named_star_does_not_narrow_the_default():
+    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in "*ab"})
+    assert list(LayerSpectralNorm(exclude="b")(model)) == ["*.weight", "a.weight"]
+
+
+def python_calls(action):
+    """How many times the selection's code is entered, or calls something."""
+    count = 0
+
+    def note(frame, *_):
+        nonlocal count
+        count += selecting.__file__ in (frame.f_code.co_filename, frame.f_back and frame.f_back.f_code.co_filename)
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.mark.parametrize("argument", ["include", "exclude"])
+@pytest.mark.parametrize("form", ["net.{}.weight", "net.{}", "net.{}.w*", "*.{}.weight"])
+def test_many_patterns_cost_work_in_proportion(argument, form):
+    def work(count):
+        model = Regressor(nn.Sequential(*(nn.Linear(2, 2) for _ in range(count + 1))))
+        metric = LayerSpectralNorm(**{argument: [form.format(index) for index in range(count)]})
+        if form.startswith("*"):  # Such a glob must scan every name, but only once.
+            metric.update(model)
+        calls = python_calls(lambda: metric.update(model))
+        assert len(metric.compute()) == (count if argument == "include" else 1)
+        return calls
+
+    assert work(120) < 4.2 * work(30)
