@@ -22,6 +22,20 @@ class Reading(NamedTuple):
     stable_ranks: dict[str, float]
 
 
+def _key_names(names: Iterable[str]) -> dict[str, str]:
+    """Each name as it stands in a key: with slashes for dots, which W&B would read as nesting.
+
+    Of names that would then be the same, such as `a.b` and `a/b`, all but the first have their slashes spelled out.
+    """
+    ordered = sorted(names)  # A dot sorts before a slash.
+    owners = {name.replace(".", "/"): name for name in reversed(ordered)}
+    for name in ordered:
+        key, slash = name.replace(".", "/"), "_slash_"
+        while owners.setdefault(key, name) != name:
+            key, slash = name.replace("/", slash).replace(".", "/"), f"{slash}_"
+    return {name: key for key, name in owners.items()}
+
+
 class Dashboard:
     """One run's output. A panel that fails warns once, and the others go on."""
 
@@ -29,16 +43,24 @@ class Dashboard:
         self.prefix, self._max_curves, self._alert_above = prefix, max_curves, alert_above
         self.history = History()
         self._displays: list[Display] = []
+        self._key_names: dict[str, str] = {}
         self._curves: list[str] = []
+        self._summarized: set[str] = set()  # The keys whose maximum W&B keeps itself.
         self._failed: set[str] = set()
         self._alerted: set[tuple[str, str]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_displays": []}
 
+    def expect(self, names: Iterable[str]) -> None:
+        """Give these weights their keys. Naming a lazy layer before its first reading keeps it from moving one."""
+        if new := set(names) - self._key_names.keys():
+            self._key_names = _key_names([*self._key_names, *new])
+
     def key(self, group: str, name: str) -> str:
-        # W&B reads a dot in a key as nesting.
-        return f"{self.prefix}/{group}/{name.replace('.', '/')}"
+        if name not in self._key_names:
+            self.expect([name])
+        return f"{self.prefix}/{group}/{self._key_names[name]}"
 
     def open(self, loggers: Iterable[Any], settings: Mapping[str, Any]) -> None:
         self._displays = list(map(display_for, loggers))
@@ -57,6 +79,7 @@ class Dashboard:
                     rank_zero_warn(f"LipschitzMonitor could not log the {name}, and goes on: {error!r}.{advice}")
 
     def per_layer(self, reading: Reading, names: Iterable[str]) -> dict[str, float]:
+        self.expect(reading.sigmas)
         groups = {"sigma": reading.sigmas, "stable_rank": reading.stable_ranks}
         return {
             self.key(group, name): values[name] for name in names for group, values in groups.items() if name in values
@@ -69,10 +92,14 @@ class Dashboard:
 
     def log_reading(self, reading: Reading, totals: Mapping[str, float], step: int) -> None:
         self.history._add(step, reading.sigmas)
-        unplotted = [name for name in reading.sigmas if name not in self._curves]
-        if added := spread_out(unplotted, self._max_curves - len(self._curves)):
-            self._curves += added
-            keys = [f"{self.prefix}/sigma_max", *(self.key("sigma", name) for name in added if self._has_summary(name))]
+        self.expect(self.history.sigmas)
+        plotted = set(self._curves)
+        unplotted = [name for name in reading.sigmas if name not in plotted]
+        self._curves += spread_out(unplotted, self._max_curves - len(plotted))
+        # W&B would read a star in a key as a glob.
+        curves = [f"{self.prefix}/sigma_max", *(self.key("sigma", name) for name in self._curves if "*" not in name)]
+        if keys := [key for key in curves if key not in self._summarized]:
+            self._summarized.update(keys)
             self._show("summary", lambda display: display.keep_maxima(keys))
         self.log({**self.per_layer(reading, self._curves), **totals}, step)
         broken = [name for name, sigma in reading.sigmas.items() if not math.isfinite(sigma)]
@@ -92,22 +119,19 @@ class Dashboard:
             rank_zero_warn(text)
             self._show("alert", lambda display: display.alert(title, text))
 
-    def _has_summary(self, name: str) -> bool:
-        """Whether W&B keeps the weight's maximum itself. It would read a star in the key as a glob."""
-        return name in self._curves and "*" not in name
-
     def close(self) -> None:
-        sigmas = self.history.sigmas
-        if rest := {self.key("sigma", name): worst(row) for name, row in sigmas.items() if not self._has_summary(name)}:
+        self.expect(self.history.sigmas)
+        rows = {self.key("sigma", name): row for name, row in self.history.sigmas.items()}
+        if rest := {key: worst(row) for key, row in rows.items() if key not in self._summarized}:
             self._show("summary", lambda display: display.maxima(rest))
 
     def log_panels(self, reading: Reading, gradient_norms: Mapping[str, Tensor], step: int) -> None:
-        def histograms(group: str, compute: Callable[[], Mapping[str, Tensor]]) -> None:
+        def histograms(group: str, key_names: Mapping[str, str], compute: Callable[[], Mapping[str, Tensor]]) -> None:
             once = cache(compute)
 
             def draw(display: Display) -> None:
-                if samples := {self.key(group, name): values for name, values in once().items() if len(values)}:
-                    display.histograms(samples, step)
+                if samples := {key_names[name]: values for name, values in once().items() if len(values)}:
+                    display.histograms({f"{self.prefix}/{group}/{key}": each for key, each in samples.items()}, step)
 
             self._show(f"{group} histograms", draw)
 
@@ -119,10 +143,13 @@ class Dashboard:
                 history._add(step, reading.sigmas)
             display.figure(f"{self.prefix}/heat_map", plots.heat_map(history), step)
 
-        histograms("singular_values", lambda: distributions.singular_values(reading.weights))
-        histograms("weights", lambda: distributions.entries(reading.weights))
+        self.expect(reading.sigmas)
+        histograms("singular_values", self._key_names, lambda: distributions.singular_values(reading.weights))
+        histograms("weights", self._key_names, lambda: distributions.entries(reading.weights))
         histograms(
-            "gradient_norms", lambda: {name: distributions.finite_sample(each) for name, each in gradient_norms.items()}
+            "gradient_norms",
+            _key_names(gradient_norms),
+            lambda: {name: distributions.finite_sample(each) for name, each in gradient_norms.items()},
         )
         self._show("heat map", heat_map)
         self._show("table", lambda display: display.table(f"{self.prefix}/layers", *self._table(reading), step))

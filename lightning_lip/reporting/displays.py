@@ -3,13 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lightning_lip.internals import of_lightning
 from lightning_lip.lineage import nearest_class
+from lightning_lip.reporting.distributions import bin_edges
 from lightning_lip.reporting.history import History
 
 Rows = Sequence[Sequence[Any]]
+
+_BINS = 64
+# W&B drops an alert that comes within this time of another with its title. It takes 0 for its default, a minute.
+_ALERT_WAIT_SECONDS = 0.001
 
 
 class Display:
@@ -63,10 +69,11 @@ class WandbDisplay(Display):
         self.logger.experiment.summary.update(summary)
 
     def alert(self, title: str, text: str) -> None:
-        self.logger.experiment.alert(title=title, text=text, level="WARN")
+        self.logger.experiment.alert(title=title, text=text, level="WARN", wait_duration=_ALERT_WAIT_SECONDS)
 
     def histograms(self, samples: Mapping[str, Tensor], step: int) -> None:
-        self._log(step, lambda wandb: {key: wandb.Histogram(values.numpy()) for key, values in samples.items()})
+        counted = {key: np.histogram(values.numpy(), bin_edges(values, _BINS)) for key, values in samples.items()}
+        self._log(step, lambda wandb: {key: wandb.Histogram(np_histogram=each) for key, each in counted.items()})
 
     def figure(self, key: str, figure: Any, step: int) -> None:
         self._log(step, lambda wandb: {key: wandb.Image(figure)})
@@ -88,8 +95,9 @@ class TensorBoardDisplay(Display):
     has_panels = True
 
     def histograms(self, samples: Mapping[str, Tensor], step: int) -> None:
-        for key, values in samples.items():
-            self.logger.experiment.add_histogram(key, values.numpy(), step, bins=64)
+        with np.errstate(over="ignore", invalid="ignore"):  # It also stores sums, which no panel shows.
+            for key, values in samples.items():
+                self.logger.experiment.add_histogram(key, values.numpy(), step, bins=bin_edges(values, _BINS))
 
     def figure(self, key: str, figure: Any, step: int) -> None:
         self.logger.experiment.add_figure(key, figure, step, close=False)

@@ -1,8 +1,11 @@
 """The numbers behind the histograms."""
 
+import sys
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_lip.functional.numerics import working_dtype
@@ -14,6 +17,8 @@ _MAX_LAYERS = 16
 _MAX_VALUES = 2**16
 # Seconds of work for each layer on a CPU.
 _MAX_DECOMPOSED_ENTRIES = 2**23
+# Values that differ by less than this share of their size count as one.
+_MIN_SPREAD = 1e-11
 
 
 @torch.no_grad()
@@ -28,6 +33,19 @@ def finite_sample(values: Tensor) -> Tensor:
             torch.randint(len(values), (_MAX_VALUES,), generator=torch.Generator().manual_seed(0), device="cpu")
         ]
     return values[values.isfinite()].cpu().double()
+
+
+def bin_edges(values: Tensor, bins: int) -> NDArray[np.float64]:
+    """Equal bins over a `finite_sample`. NumPy's own raise if the range is too narrow to divide, or too wide."""
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    size = max(-low, high)
+    if high - low <= max(size * _MIN_SPREAD, sys.float_info.min):
+        # In the middle of a bin, so that rounding cannot split the value between two.
+        width = (size if size * _MIN_SPREAD > sys.float_info.min else 1.0) / bins
+        low, high = low - width * (bins // 2 + 0.5), high + width * (bins - bins // 2 - 0.5)
+    low, high = max(low, -sys.float_info.max), min(high, sys.float_info.max)
+    scale = 4.0 if size > 1 else 1.0  # So that the range itself cannot overflow.
+    return np.linspace(low / scale, high / scale, bins + 1, dtype=np.float64) * scale
 
 
 @torch.no_grad()

@@ -29,7 +29,8 @@ class History:
     Attributes:
         steps: The step of each column's last reading.
         sigmas: For each weight, its σ₁ in each column; 0 before its first reading.
-        bounds: The step, the lower bound and the upper bound of each audit, thinned in a long run.
+        bounds: The step, the lower bound and the upper bound of each audit. In a long run an entry holds the
+            largest bounds since the entry before it. The first and the last are always single audits.
     """
 
     steps: list[int] = field(default_factory=list)
@@ -55,6 +56,10 @@ class History:
             row[-1] = worst((row[-1], sigma))
 
     def _add_bounds(self, step: int, lower: float, upper: float) -> None:
-        if len(self.bounds) == _MAX_COLUMNS:
-            self.bounds = self.bounds[::2]
-        self.bounds.append((step, lower, upper))
+        bounds = self.bounds
+        bounds.append((step, lower, upper))
+        while len(bounds) > _MAX_COLUMNS:
+            # Joining the neighbours that span the fewest steps keeps the entries even, with no counter to save.
+            at = min(range(1, len(bounds) - 2), key=lambda index: bounds[index + 1][0] - bounds[index - 1][0])
+            steps, lowers, uppers = zip(*bounds[at : at + 2], strict=True)
+            bounds[at : at + 2] = [(steps[-1], worst(lowers), worst(uppers))]

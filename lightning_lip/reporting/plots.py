@@ -7,6 +7,7 @@ Example:
 """
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,8 @@ from lightning_lip.weights.selection import Patterns, Selection
 __all__ = ["bounds", "heat_map", "histograms", "singular_values", "weights"]
 
 _MAX_ROWS, _MAX_LABELS, _MAX_LABEL_LENGTH = 100, 25, 40
+# matplotlib's axes overflow or collapse near the ends of float64, so values past 10 to this power are rescaled.
+_MAX_EXPONENT = 100
 # A layer's name may hold dollar signs, or anything else that TeX would read.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -87,7 +90,13 @@ def histograms(samples: Mapping[str, Tensor], label: str) -> Figure:
     figure = Figure(figsize=(3 * columns, 2.2 * rows + 0.3), layout="constrained")
     for index, (name, values) in enumerate(samples.items()):
         axes = figure.add_subplot(rows, columns, index + 1)
-        axes.hist(distributions.finite_sample(values).numpy(), bins=40)
+        sample = distributions.finite_sample(values)
+        exponent = math.floor(math.log10(sample.abs().max())) if sample.any() else 0
+        if abs(exponent) > _MAX_EXPONENT:
+            exponent = max(exponent, sys.float_info.min_10_exp)
+            sample = sample / 10.0**exponent
+            axes.set_xlabel(f"× 1e{exponent}", fontsize=9, **_PLAIN)
+        axes.hist(sample.numpy(), bins=distributions.bin_edges(sample, 40).tolist())
         axes.set_title(_label(name), fontsize=9, **_PLAIN)
     figure.supxlabel(label, fontsize=10, **_PLAIN)
     return figure

@@ -1,5 +1,6 @@
 """The dashboard, read back from real offline runs."""
 
+import itertools
 import json
 import math
 import random
@@ -24,8 +25,10 @@ from lightning_lip import (
     audit,
     reporting,
 )
+from lightning_lip.reporting.dashboard import Dashboard, Reading
 from tests import wandb_files
 from tests.helpers import AtBatch, Regressor, assert_same_weights, make_loader, make_trainer, mlp, svd_sigma
+from tests.reporting.values import AWKWARD_VALUES
 
 STEP = "trainer/global_step"
 ODD_NAME = "$\\nope$ <b>=1+1 | *σ*"
@@ -131,6 +134,74 @@ def test_alerts_name_the_layer_once():
     assert (high.title, high.text) == ("σ₁ is above its limit", "'net.2.weight' has a σ₁ above 5 at step 3.")
     assert "'net.0.weight'" in broken.text
     assert len(rows_with("lipschitz/heat_map.path")) == 2
+
+
+def test_alerts_with_one_title_do_not_hold_each_other_back():
+    events = (AtBatch(2 * i, lambda _, model, i=i: nn.init.constant_(model.net[i].weight, 1.0)) for i in (0, 2))
+    with pytest.warns(UserWarning, match="has a σ₁ above 5"):
+        fit(Regressor(), *events, LipschitzMonitor(alert_above=5, panels=False))
+    alerts = wandb_files.of_kind(".", "alert")
+    assert [alert.text.split()[0] for alert in alerts] == ["'net.0.weight'", "'net.2.weight'"]
+    # The server drops an alert within `wait_duration` milliseconds of another with its title.
+    assert [(alert.title, alert.wait_duration) for alert in alerts] == [("σ₁ is above its limit", 1)] * 2
+
+
+@pytest.mark.parametrize("max_curves", [1, 100])
+def test_a_slash_and_a_dot_get_a_key_each(max_curves):
+    model = Regressor()
+    model.spare = nn.ModuleDict(
+        {"a/b": nn.Linear(2, 2), "a": nn.ModuleDict({"b": nn.Linear(2, 2)}), "c/d": nn.Linear(2, 2)}
+    )
+    nn.init.constant_(model.spare["a/b"].weight, 43.0)
+    trainer = fit(model, LipschitzMonitor(include="spare", max_curves=max_curves), max_epochs=1)
+    layers = {"a_slash_b": model.spare["a/b"], "a/b": model.spare.a.b, "c/d": model.spare["c/d"]}
+    summary = wandb_files.updates(".", "summary")
+    for name, layer in layers.items():
+        key, sigma = f"lipschitz/sigma/spare/{name}/weight", pytest.approx(svd_sigma(layer.weight), rel=1e-4)
+        assert [trainer.callback_metrics[key].item(), summary[key]["max"]] == [sigma, sigma]
+        key = f"lipschitz/singular_values/spare/{name}/weight.bins"
+        assert rows_with(key)[-1][key][-1] == sigma
+
+
+def test_keys_follow_from_the_names_alone():
+    expected = {
+        "a.b.c": "a/b/c",
+        "a/b.c": "a_slash__b/c",
+        "a_slash_b.c": "a_slash_b/c",
+        "x.y/z": "x/y/z",
+        "x/y.z": "x_slash_y/z",
+    }
+    for names in itertools.permutations(expected):
+        reading = Reading([], dict.fromkeys(names, 1.0), {})
+        for name, key in expected.items():
+            assert list(Dashboard("p", 1, None).per_layer(reading, [name])) == [f"p/sigma/{key}"]
+
+
+def test_a_weight_that_is_expected_but_not_yet_read_keeps_its_key_free():
+    dashboard = Dashboard("p", 1, None)
+    dashboard.expect(["a/b", "a.b"])
+    assert dashboard.per_layer(Reading([], {"a/b": 1.0}, {}), ["a/b"]) == {"p/sigma/a_slash_b": 1.0}
+
+
+def test_any_finite_weight_gets_its_histograms(recwarn):
+    model, board = Regressor(), TensorBoardLogger("board")
+    weights = {name: torch.tensor([values], dtype=torch.float64) for name, values in AWKWARD_VALUES.items()}
+    weights["orthogonal"] = nn.init.orthogonal_(torch.empty(16, 16, dtype=torch.float64))
+    model.spare = nn.ParameterDict(weights)
+    monitor = LipschitzMonitor(include=[f"spare.{name}" for name in weights])
+    fit(model, monitor, logger=[wandb_logger(), board], max_epochs=1)
+    assert not [str(warning.message) for warning in recwarn if "histograms" in str(warning.message)]
+    last = {key: value for row in wandb_files.history(".") for key, value in row.items()}
+    events = EventAccumulator(board.log_dir).Reload()
+    for name, weight in weights.items():
+        key = f"lipschitz/weights/spare/{name}"
+        edges = last[f"{key}.bins"]
+        assert sum(last[f"{key}.values"]) == sum(events.Histograms(key)[-1].histogram_value.bucket) == weight.numel()
+        assert all(-math.inf < left < right < math.inf for left, right in itertools.pairwise(edges))
+    key = "lipschitz/singular_values/spare/orthogonal"
+    at = last[f"{key}.values"].index(16)
+    assert last[f"{key}.bins"][at] < 1 < last[f"{key}.bins"][at + 1]
+    assert max(events.Histograms(key)[-1].histogram_value.bucket) == 16
 
 
 def test_a_thousand_layers_send_a_bounded_amount():
