@@ -13,7 +13,7 @@ from lightning_lip import arguments
 from lightning_lip.bounds.custom import MARKER
 from lightning_lip.bounds.example import checked_example, first_samples
 from lightning_lip.bounds.graph import ExportError, Graph, name_of
-from lightning_lip.bounds.isolation import untouched
+from lightning_lip.bounds.isolation import never_compiled, untouched
 from lightning_lip.bounds.lower import Witness, jittered, lower_bound
 from lightning_lip.bounds.network import Network
 from lightning_lip.bounds.report import AuditReport, Layer
@@ -30,6 +30,7 @@ _ROUNDING = 1e-9
 _UNLISTED = {"getitem", *(f"aten.{name}" for name in f"{RESHAPES} {REORDERINGS}".split())}
 
 
+@never_compiled
 def audit(
     module: nn.Module, example_input: Tensor, *, p: float = 2, steps: int = 20, progress: bool = True
 ) -> AuditReport:
@@ -67,7 +68,7 @@ def audit(
             if upper < math.inf:
                 walk.graph.check_against_model(jittered(inputs))
         except ExportError as error:
-            warnings.warn(f"There is no upper bound: {error}.", stacklevel=2)
+            warnings.warn(f"There is no upper bound: {error}.", stacklevel=3)
             bar.reset(steps)
             witness = _witness(network, inputs, p, steps, bar.update)
             layers = list(_weight_layers(network, inputs, p))
@@ -87,7 +88,7 @@ def _witness(network: Network, inputs: Tensor, p: float, steps: int, advance: Ca
     try:
         return lower_bound(network, inputs, p, steps, advance)
     except RuntimeError as error:
-        warnings.warn(f"The lower bound is 0, because the model's input gradient failed: {error}", stacklevel=3)
+        warnings.warn(f"The lower bound is 0, because the model's input gradient failed: {error}", stacklevel=4)
         return Witness(0.0, inputs, inputs)
 
 

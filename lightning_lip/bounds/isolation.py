@@ -2,9 +2,9 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -13,6 +13,13 @@ from torch import Tensor, nn
 from lightning_lip.functional.double_backward import twice_differentiable
 from lightning_lip.weights.input_sizes import observed_by
 from lightning_lip.weights.weight import in_eval_mode
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compiled(function: F) -> F:
+    """Have a compiled caller, such as a `training_step`, leave its graph to run this function."""
+    return cast(F, torch.compiler.disable(function))
 
 
 def _refill(container: Any, items: Any) -> None:

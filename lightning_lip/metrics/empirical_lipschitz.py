@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_lip.bounds.isolation import untouched
+from lightning_lip.bounds.isolation import never_compiled, untouched
 from lightning_lip.bounds.network import Network, as_inputs
 from lightning_lip.bounds.probing import difference, size_of
 from lightning_lip.functional.jacobian import jacobian_norms
@@ -39,6 +39,7 @@ class EmpiricalLipschitz(ScalarMetric):
         self.add_state("largest", torch.tensor(0.0), dist_reduce_fx="max")
 
     @override
+    @never_compiled
     def update(self, module: nn.Module, inputs: Tensor) -> None:
         inputs = as_inputs(module, "inputs", inputs)
         network, eps, scale = Network(module), torch.finfo(inputs.dtype).eps, size_of(inputs)

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_lip import arguments, saved_state
+from lightning_lip.bounds.isolation import never_compiled
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
 from lightning_lip.functional.spectral import Estimator
 from lightning_lip.spectrum.ranks import Ranks
@@ -75,6 +76,7 @@ class LayerSpectralNorm(Metric):
         return self._tracker.left_vectors()
 
     @override
+    @never_compiled
     @torch.no_grad()
     def update(self, module: nn.Module, inputs: Tensor | None = None) -> None:
         if not isinstance(module, nn.Module):
@@ -86,7 +88,8 @@ class LayerSpectralNorm(Metric):
             self._has_unchecked_state = False
         if kernels and inputs is not None:
             self._tracker.sizes.take_seen(kernels)
-            with in_eval_mode(module), observed_by(self._tracker.sizes):
+            # A graph that was compiled before the hooks were added would not call them.
+            with in_eval_mode(module), observed_by(self._tracker.sizes), torch.compiler.set_stance("force_eager"):
                 module(inputs)
         ranks = Ranks(self.sync_on_compute and self.distributed_available_fn(), self.process_group)
         self._tracker.follow_sizes(kernels, ranks)
