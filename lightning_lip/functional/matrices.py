@@ -1,7 +1,7 @@
 """A batch of linear maps, as the estimator sees it: something to multiply vectors by."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -84,6 +84,38 @@ def dense(matrix: Tensor) -> Dense:
         if bands > 1 and rows >= bands * _MIN_BAND_ROWS:
             return Banded(matrix.view(bands, -1, columns))
     return Dense(matrix)
+
+
+def gathered(vectors: Tensor, spans: Sequence[slice]) -> Tensor:
+    """These spans of each vector, end to end."""
+    return torch.cat([vectors[:, span] for span in spans], dim=1)
+
+
+class Scattered:
+    """A matrix that is zero outside some spans of its rows and columns. `inner` is what lies within them."""
+
+    def __init__(self, inner: LinearMap, rows: Sequence[slice], columns: Sequence[slice]) -> None:
+        self._inner, self._rows, self._columns = inner, rows, columns
+
+    @staticmethod
+    def _scatter(
+        multiply: Callable[[Tensor, Tensor], None], vectors: Tensor, spans: Sequence[slice], out: Tensor
+    ) -> None:
+        sizes = [span.stop - span.start for span in spans]
+        product = out.new_empty(len(out), sum(sizes))
+        multiply(vectors, product)
+        out.zero_()
+        for span, part in zip(spans, product.split_with_sizes(sizes, dim=1), strict=True):
+            out[:, span] = part
+
+    def left(self, vectors: Tensor, out: Tensor) -> None:
+        self._scatter(self._inner.left, gathered(vectors, self._rows), self._columns, out)
+
+    def right(self, vectors: Tensor, out: Tensor) -> None:
+        self._scatter(self._inner.right, gathered(vectors, self._columns), self._rows, out)
+
+    def frobenius_norms(self) -> Tensor:
+        return self._inner.frobenius_norms()
 
 
 class Matrices(NamedTuple):

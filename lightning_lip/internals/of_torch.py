@@ -11,10 +11,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 
-def shard_offsets(tensor: DTensor) -> Sequence[int]:
-    """Where this rank's part starts on each axis."""
-    offsets: Sequence[int] = tensor.__create_chunk_list__()[0].offsets
-    return offsets
+def split_factors(tensor: DTensor) -> list[int]:
+    """For each axis of the mesh, the number of groups of which a rank holds a part each: 1, or `_StridedShard`'s."""
+    return [int(getattr(placement, "split_factor", 1)) for placement in tensor.placements]
 
 
 def hooked_weights(layer: nn.Module) -> dict[str, Callable[[], Tensor]]:

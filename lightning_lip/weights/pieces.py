@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_lip.functional.layout import Slot
-from lightning_lip.functional.matrices import LinearMap, Stacked, dense
+from lightning_lip.functional.matrices import LinearMap, Scattered, Stacked, dense, gathered
 from lightning_lip.functional.numerics import working_dtype
 from lightning_lip.internals import of_torch
 from lightning_lip.weights.sharding import held_spans, is_first_replica, local
@@ -77,12 +77,16 @@ class Shard(Piece):
     def __init__(self, weights: Sequence[Weight], tensor: Tensor) -> None:
         super().__init__(weights, local(tensor))
         spans, taps = held_spans(weights[0].name, tensor), math.prod(tensor.shape[2:])
-        rows, channels = spans[self._axis], spans[1 - self._axis]
-        self.slot = self.slot._replace(rows=rows, columns=slice(channels.start * taps, channels.stop * taps))
+        rows, columns = spans[self._axis], [slice(s.start * taps, s.stop * taps) for s in spans[1 - self._axis]]
+        # A part in several spans is no view of the vectors, so it takes whole ones and picks from them.
+        self._scattered = (rows, columns) if len(rows) > 1 or len(columns) > 1 else None
+        if not self._scattered:
+            self.slot = self.slot._replace(rows=rows[0], columns=columns[0])
         self._counts = is_first_replica(tensor) and local(tensor).numel() > 0
 
     def linear_map(self, tensors: list[Tensor]) -> LinearMap | None:
-        return super().linear_map([local(tensors[0])]) if self._counts else None
+        part = super().linear_map([local(tensors[0])]) if self._counts else None
+        return Scattered(part, *self._scattered) if part and self._scattered else part
 
     def multiply_(self, tensors: list[Tensor], factors: Tensor) -> None:
         super().multiply_([local(tensors[0])], factors)
@@ -92,4 +96,6 @@ class Shard(Piece):
             super().inner_products([local(tensors[0])], [local(others[0])], out)
 
     def add_outer_(self, others: list[Tensor], u: Tensor, v: Tensor, factors: Tensor) -> None:
+        if self._scattered:
+            u, v = map(gathered, (u, v), self._scattered)
         super().add_outer_([local(others[0])], u, v, factors)

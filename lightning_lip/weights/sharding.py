@@ -1,5 +1,6 @@
 """Weights of which each rank holds a part: the DTensors of FSDP2 and tensor parallelism."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -32,19 +33,69 @@ def reshard(module: nn.Module) -> None:
             )
 
 
-def held_spans(name: str, tensor: Tensor) -> Sequence[slice]:
-    """Where this rank's part lies on the first two axes. It has the whole of the others."""
+def _chunk(spans: Sequence[slice], count: int, index: int) -> list[slice]:
+    """What `torch.chunk` puts in one of `count` chunks, from the spans laid end to end."""
+    size = -(-_length(spans) // count)
+    start, kept = index * size, []
+    for span in spans:
+        first, last = span.start + max(start, 0), min(span.start + start + size, span.stop)
+        if first < last:
+            kept.append(slice(first, last))
+        start -= span.stop - span.start
+    return kept
+
+
+def _length(spans: Sequence[slice]) -> int:
+    return sum(span.stop - span.start for span in spans)
+
+
+def _sharded_axes(tensor: DTensor) -> list[int | None]:
+    """For each axis of the mesh, the tensor's axis that it cuts."""
+    axes = (getattr(placement, "dim", None) for placement in tensor.placements)
+    return [None if axis is None else axis % tensor.ndim for axis in axes]
+
+
+def _cuts(tensor: DTensor, axis: int) -> list[tuple[int, int, int]]:
+    """The cuts of one axis in the order in which they were made, each as (groups, ranks, this rank)."""
+    mesh = tensor.device_mesh
+    places = _sharded_axes(tensor), of_torch.split_factors(tensor), mesh.shape, mesh.get_coordinate() or ()
+    cuts: list[tuple[int, int, int]] = []
+    for cut_axis, groups, ranks, rank in reversed(list(zip(*places, strict=True))):
+        if cut_axis == axis:
+            # One group for each shard of the later axes is how FSDP2 says that it cut those shards again.
+            if groups > 1 and groups == math.prod(cut[1] for cut in cuts):
+                cuts.append((1, ranks, rank))
+            else:
+                cuts.insert(0, (groups, ranks, rank))
+    return cuts
+
+
+def _held(tensor: DTensor, axis: int) -> list[slice]:
+    spans = [slice(0, tensor.shape[axis])]
+    for groups, ranks, rank in _cuts(tensor, axis):
+        spans = [span for group in range(groups) for span in _chunk(_chunk(spans, groups, group), ranks, rank)]
+    return spans or [slice(0, 0)]
+
+
+def held_spans(name: str, tensor: Tensor) -> Sequence[Sequence[slice]]:
+    """Where this rank's part lies on each of the first two axes. It has the whole of the others.
+
+    A packed weight, such as a gate and an up projection in one, gives each rank a span of each group.
+    """
     assert isinstance(tensor, DTensor)
     part = tensor.to_local()
     if tensor.device_mesh.size() != dist.get_world_size():
         problem = "lives on only some of the ranks, as under pipeline parallelism"
     elif part.device.type != tensor.device_mesh.device_type:
         problem = "is offloaded to the CPU"
-    elif any(placement.is_partial() or getattr(placement, "dim", 0) > 1 for placement in tensor.placements):
+    elif any(placement.is_partial() for placement in tensor.placements) or set(_sharded_axes(tensor)) - {None, 0, 1}:
         problem = f"has the placements {tensor.placements}"
     else:
-        offsets = of_torch.shard_offsets(tensor)
-        return [slice(offset, offset + size) for offset, size in zip(offsets[:2], part.shape, strict=False)]
+        spans = [_held(tensor, axis) for axis in (0, 1)]
+        shape = (*map(_length, spans), *tensor.shape[2:])
+        if part.shape == shape:
+            return spans
+        problem = f"has a part of shape {tuple(part.shape)}, where its placements {tensor.placements} give {shape}"
     raise ValueError(
         f"The sharded weight {name!r} {problem}. Shard it on axis 0 or 1 over all ranks, without offloading, "
         "or list it in `exclude`."

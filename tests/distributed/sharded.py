@@ -1,14 +1,16 @@
 """Scenarios under FSDP2 and tensor parallelism. Each rank runs them, and saves what it saw."""
 
 import contextlib
+from functools import partial
 
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from lightning_lip import LayerSpectralNorm, LipschitzMonitor, SpectralNormalization, SpectralPenalty
 from recipes.benchmarks.traffic import Wiretap
@@ -46,6 +48,30 @@ class TensorParallel(Model):
         return 0, 1
 
 
+class Packed(Model):
+    """Each weight is cut into groups on one axis, and each rank holds a part of every group."""
+
+    def __init__(self, axis, **arguments):
+        super().__init__(**arguments)
+        self.axis = axis
+
+    def configure_model(self):
+        mesh = self.device_mesh["data_parallel"]
+        for layer, groups in zip(self.net[::2], (2, 2, 3, 2), strict=True):
+            for name, placement in (("weight", _StridedShard(self.axis, split_factor=groups)), ("bias", Replicate())):
+                setattr(layer, name, nn.Parameter(distributed(getattr(layer, name), mesh, placement)))
+
+    def forward(self, x):
+        whole = {name: parameter.full_tensor() for name, parameter in self.net.named_parameters()}
+        return torch.func.functional_call(self.net, whole, x)
+
+    data_ranks = TensorParallel.data_ranks
+
+
+def distributed(tensor, mesh, *placements):
+    return distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None)
+
+
 def strategy(ranks, **options):
     return ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1, **options)
 
@@ -54,6 +80,10 @@ def gathered(model):
     return {
         name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in model.state_dict().items()
     }
+
+
+def readings_of(fitter):
+    return {key: value for key, value in fitter.callback_metrics.items() if "sigma" in key or "stable" in key}
 
 
 def lower_the_limit():
@@ -71,8 +101,7 @@ def equal(ranks, model_class=Sharded):
     for name in SUPPORTED:
         others = lower_the_limit(), LipschitzMonitor(every_n_batches=5)
         model, fitter = train(name, ranks, *others, model_class=model_class, strategy=strategy(ranks), **VALIDATING)
-        readings = {key: value for key, value in fitter.callback_metrics.items() if "sigma" in key or "stable" in key}
-        save(f"{model_class.__name__}_{name}", fitter, (gathered(model), readings))
+        save(f"{model_class.__name__}_{name}", fitter, (gathered(model), readings_of(fitter)))
 
 
 def hybrid(ranks):
@@ -88,6 +117,19 @@ def tensor_parallel(ranks):
     fitter = trainer(ranks, SpectralNormalization(include=["net.0", "net.2"]), strategy=strategy(ranks))
     fitter.fit(model)
     save("tensor_parallel", fitter, gathered(model))
+
+
+def measured(model):
+    metric = LayerSpectralNorm()
+    return metric(model), metric.u
+
+
+def packed(ranks):
+    for axis in (0, 1):
+        for name in SUPPORTED:
+            options = {"model_class": partial(Packed, axis), "strategy": strategy(ranks)}
+            model, fitter = train(name, ranks, LipschitzMonitor(every_n_batches=5), **options)
+            save(f"packed_{axis}_{name}", fitter, (gathered(model), readings_of(fitter), measured(model)))
 
 
 def resumes(ranks):
@@ -147,6 +189,17 @@ def refusals(ranks):
         LayerSpectralNorm().update(FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu")))
     except ValueError as error:
         messages["fsdp1"] = str(error)
+    mesh, layer = init_device_mesh("cpu", (ranks,)), nn.Conv1d(4, 4, 4)
+    lopsided = torch.ones(1 + 2 * mesh.get_local_rank(), 4, 4)
+    for name, weight in {
+        "taps": distributed(layer.weight, mesh, _StridedShard(-1, split_factor=2)),
+        "lopsided": DTensor.from_local(lopsided, mesh, [Shard(0)], shape=(4, 4, 4), stride=(16, 4, 1)),
+    }.items():
+        layer.weight = nn.Parameter(weight)
+        try:
+            LayerSpectralNorm().update(layer)
+        except ValueError as error:
+            messages[name] = str(error)
     save("refusals", train("clipping", ranks)[1], messages)
 
 

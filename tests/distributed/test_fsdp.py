@@ -1,20 +1,29 @@
 """Real ranks with sharded weights. The scenarios are in `sharded.py`."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_lip import LipschitzMonitor, SpectralNormalization
+from lightning_lip.weights.sharding import held_spans
 from tests.distributed import sharded
 from tests.distributed.launch import Job
 from tests.distributed.models import Model, train, trainer
-from tests.helpers import svd_sigma
+from tests.helpers import svd_sigma, svd_sigmas
 
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    scenarios = ["equal", "hybrid", "tensor_parallel", "resumes", "traffic", "interrupted", "refusals"]
+    scenarios = ["equal", "hybrid", "tensor_parallel", "packed", "resumes", "traffic", "interrupted", "refusals"]
     return Job("sharded", 2, scenarios, tmp_path_factory.mktemp("two"))
 
 
@@ -37,6 +46,35 @@ def test_tensor_parallel_rows_and_columns(two):
     model = sharded.perceptron(Model)
     trainer(1, SpectralNormalization(include=["net.0", "net.2"])).fit(model)
     torch.testing.assert_close(two["tensor_parallel"][0], model.state_dict(), rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", sharded.SUPPORTED)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_packed_weights_match_the_unsharded_run(two, axis, name):
+    model, fitter = train(name, 1, LipschitzMonitor(every_n_batches=5))
+    expected = model.state_dict(), sharded.readings_of(fitter), sharded.measured(model)
+    for found in two[f"packed_{axis}_{name}"]:
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-8)
+        assert {key: sigma.item() for key, sigma in found[2][0].items()} == pytest.approx(svd_sigmas(model), rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (4, 2), (2, 3)])
+def test_fsdp2_over_tensor_parallelism_holds_the_spans_that_we_say(shape):
+    """Each rank in turn, in this process. Cutting needs no communication."""
+    placements = [Shard(0), Shard(1), *(_StridedShard(axis, split_factor=n) for axis in (0, 1) for n in (2, 3))]
+    for rank in range(shape[0] * shape[1]):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=shape[0] * shape[1])
+        try:
+            mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
+            for placement, rows in product(placements, (1, 9, 24, 29)):
+                layer, whole = nn.Linear(7, rows, bias=False), torch.randn(rows, 7)
+                layer.weight = nn.Parameter(sharded.distributed(whole, mesh["tensor"], placement))
+                fully_shard(layer, mesh=mesh["data"])
+                for axis, spans in enumerate(held_spans("weight", layer.weight)):
+                    whole = torch.cat([whole.narrow(axis, span.start, span.stop - span.start) for span in spans], axis)
+                assert torch.equal(layer.weight.to_local(), whole), (rank, placement, rows)
+        finally:
+            dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("distributed", [True, False])
@@ -66,6 +104,8 @@ def test_an_interrupted_step_leaves_the_weights_near_the_target(two):
         ("exact", "default estimate"),
         ("operator", "conv='reshape'"),
         ("gradient", "strategy='ddp'"),
+        ("taps", "Shard it on axis 0 or 1"),
+        ("lopsided", "has a part of shape (1, 4, 4), where its placements"),
         ("fsdp1", "FSDP2"),
         ("audit", "consolidated checkpoint"),
     ],
