@@ -22,19 +22,19 @@ def install(session: nox.Session, extras: str) -> None:
 
 @nox.session
 def checks(session: nox.Session) -> None:
-    """Run ruff, mypy and the tests, with the examples of the docstrings and the docs."""
-    install(session, "recipes,dev")
+    """Run ruff, mypy, import-linter and the tests, with the examples of the docstrings and the docs."""
+    install(session, "recipes,transformers,dev")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
     session.run("pytest", "--numprocesses=2", *session.posargs, env=OFFLINE)
 
 
 @nox.session
 def pretrained(session: nox.Session) -> None:
     """Run the tests that download ResNet-18 and DistilGPT2."""
-    install(session, "recipes,dev")
-    session.install("transformers")
+    install(session, "recipes,transformers,dev")
     session.run("pytest", "-m", "pretrained", "tests/test_pretrained.py", *session.posargs, env=OFFLINE)
 
 

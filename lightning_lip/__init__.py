@@ -1,7 +1,9 @@
-"""Control and watch a network's Lipschitz constant in PyTorch Lightning.
+"""Control and watch a network's Lipschitz constant, in PyTorch Lightning or any other training loop.
 
-The public interface is `__all__` here and in `lightning_lip.functional`.
+The public interface is `__all__` here and in `lightning_lip.functional`, and `TransformersCallback`.
 """
+
+from typing import TYPE_CHECKING
 
 from lightning_lip import functional
 from lightning_lip.bounds.audit import audit
@@ -34,3 +36,19 @@ __all__ = [
     "functional",
     "register_rule",
 ]
+
+if TYPE_CHECKING:
+    from lightning_lip.callbacks.hugging_face import TransformersCallback as TransformersCallback
+else:
+
+    def __getattr__(name: str) -> type:
+        """`TransformersCallback` needs an extra, so it is imported at its first use, and `*` leaves it out."""
+        if name != "TransformersCallback":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            from lightning_lip.callbacks.hugging_face import TransformersCallback
+        except ModuleNotFoundError as error:
+            raise ImportError(
+                "TransformersCallback needs the `transformers` extra: `pip install 'lightning-lip[transformers]'`."
+            ) from error
+        return TransformersCallback

@@ -32,8 +32,12 @@ class Setting:
         self._check = check
         self._configured = self.value = check(name, value)
 
+    @property
+    def name(self) -> str:
+        return self._name
+
     def set(self, value: float) -> None:
-        self.value = self._check(self._name, value)
+        self.value = self._check(self.name, value)
 
     def state_dict(self) -> dict[str, float]:
         return {"configured": self._configured, "value": self.value}

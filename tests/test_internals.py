@@ -51,8 +51,8 @@ def test_tensors_to_prune():
 
 def test_edits_of_many_tensors_are_made_and_counted():
     tensors = [torch.zeros(2), torch.zeros(3)]
-    before = of_torch.edit_count(tensors)
+    before = of_torch.edit_counts(tensors)
     of_torch.copy_all_(tensors, [torch.tensor([-3.0, 0.5]), torch.full((3,), 2.0)])
     of_torch.clamp_all_(tensors, 1.0)
     assert torch.cat(tensors).tolist() == [-1, 0.5, 1, 1, 1]
-    assert of_torch.edit_count(tensors) > before
+    assert all(map(int.__gt__, of_torch.edit_counts(tensors), before))

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from lightning.pytorch import Trainer
+from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from lightning_lip.class_names import nearest_class
+from lightning_lip.constraints.constraint import Occasion
+from lightning_lip.engine.attachment import Attachment
 from lightning_lip.internals import of_lightning
-from lightning_lip.lineage import nearest_class
 from lightning_lip.weights.weight import Weight, all_weights
 
 _AVERAGING_CALLBACKS = {"WeightAveraging", "StochasticWeightAveraging"}
@@ -18,15 +21,32 @@ def last_averager(trainer: Trainer) -> int | None:
     return max((place for place, callback in callbacks if nearest_class(callback, _AVERAGING_CALLBACKS)), default=None)
 
 
-def averages(trainer: Trainer) -> Iterator[AveragedModel]:
+def _averages(trainer: Trainer) -> Iterator[nn.Module]:
     for callback in of_lightning.callbacks(trainer):
-        yield from (value for value in vars(callback).values() if isinstance(value, AveragedModel))
+        # Stochastic weight averaging keeps a plain copy.
+        kind = nn.Module if nearest_class(callback, {"StochasticWeightAveraging"}) else AveragedModel
+        yield from (value for value in vars(callback).values() if isinstance(value, kind))
 
 
-def copies_in(average: AveragedModel, weights: Sequence[Weight]) -> list[tuple[Weight, Weight]]:
+def _copies_in(average: nn.Module, weights: Sequence[Weight]) -> list[tuple[Weight, Weight]]:
     """Each weight that the average holds, with its copy there."""
-    copies = {copy.name: copy for copy in all_weights(average.module)}
+    module = average.module if isinstance(average, AveragedModel) else average
+    copies = {copy.name: copy for copy in all_weights(module) if not copy.is_lazy}
     pairs = [(weight, copies[weight.name]) for weight in weights if weight.name in copies]
     for weight, copy in pairs:
         copy.input_sizes = weight.input_sizes
     return pairs
+
+
+def seed(trainer: Trainer, weights: Sequence[Weight]) -> None:
+    """Weight averaging copied the model in `setup`, and validates on that copy until its first update."""
+    for average in _averages(trainer):
+        if isinstance(average, AveragedModel) and average.n_averaged == 0:
+            for weight, copy in _copies_in(average, weights):
+                copy.tensor.detach().copy_(weight.tensor.detach())
+
+
+def limit(trainer: Trainer, attachment: Attachment, occasion: Occasion) -> None:
+    for average in _averages(trainer):
+        copies = [copy for _, copy in _copies_in(average, attachment.held.weights)]
+        attachment.constraint.limit_copies(copies, occasion)

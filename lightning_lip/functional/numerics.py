@@ -18,7 +18,7 @@ def widest(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def bookkeeping(device: torch.device) -> Iterator[None]:
+def full_precision_no_grad(device: torch.device) -> Iterator[None]:
     """Compute without autograd or autocast, into tensors that a later backward pass may use."""
     # Entering each of these costs as much as several small operations, and in a step they are seldom needed.
     inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()

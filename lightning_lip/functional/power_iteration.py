@@ -21,6 +21,7 @@ _SHIFT = 1e-3
 # `converge` stops once a round of iterations moves no estimate by more than the tolerance.
 _ROUND = 4
 _MAX_ROUNDS = 50
+_BLIND_ROUNDS = 2
 _TOLERANCE = 1e-3
 
 
@@ -32,6 +33,10 @@ class Estimate(NamedTuple):
     v: Tensor  # (L, N)
     block: Tensor  # (L, k, M), orthonormal rows near the leading left singular vectors
     momentum: Tensor  # (L, k, M), the block before this one, in this one's basis
+    sketch: Tensor | None = None  # (L, N), a probe's product with W, if one was given. `Estimator` divides it by σ
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {field: tensor for field, tensor in zip(self._fields, self, strict=True) if tensor is not None}
 
 
 def _revive(block: Tensor, layout: Layout) -> Tensor:
@@ -72,16 +77,25 @@ def cold_start(layout: Layout, n_vectors: int) -> Tensor:
     return torch.bmm(orthonormalizer(probe), probe).expand(len(layout.shapes), -1, -1).contiguous()
 
 
-def iterate(matrices: Matrices, block: Tensor, momentum: Tensor) -> Estimate:
-    """One multiplication of the block by WWᵀ, and the best estimate within the block's span."""
-    inputs = matrices.left(block)
+def iterate(matrices: Matrices, block: Tensor, momentum: Tensor, probe: Tensor | None = None) -> Estimate:
+    """One multiplication of the block by WWᵀ, and the best estimate within the block's span.
+
+    A `probe` (L, 1, M) rides along, so that a sketch costs no pass of its own.
+    """
+    if probe is None:
+        inputs, sketch = matrices.left(block), None
+    else:
+        products = matrices.left(torch.cat([block, probe], dim=1))
+        inputs, sketch = products[:, :-1], products[:, -1]
     scale = magnitude(inputs)
-    outputs = matrices.right(inputs.div_(scale)).div_(scale)
+    inputs = inputs / scale
+    outputs = matrices.right(inputs).div_(scale)
 
     if block.shape[1] == 1:  # The estimator of Miyato et al.
         (v, v_length), (u, u_length) = unit(inputs), unit(outputs)
         sigma = scale * u_length / v_length.clamp_min(1.0)
-        return Estimate(sigma.flatten(), u.flatten(1), v.flatten(1), unit(_revive(u, matrices.layout))[0], momentum)
+        block = unit(_revive(u, matrices.layout))[0]
+        return Estimate(sigma.flatten(), u.flatten(1), v.flatten(1), block, momentum, sketch)
 
     # Rayleigh–Ritz: the mix of the vectors that W stretches most. Scaling made its length at least 1.
     gram = torch.bmm(inputs, inputs.mT)
@@ -98,11 +112,11 @@ def iterate(matrices: Matrices, block: Tensor, momentum: Tensor) -> Estimate:
     stepped = _revive(stepped, matrices.layout)
     basis = orthonormalizer(stepped)
     block, momentum = torch.bmm(basis, stepped), torch.bmm(basis * quarter, block)
-    return Estimate((scale * gain).flatten(), u.flatten(1), v.flatten(1), block, momentum)
+    return Estimate((scale * gain).flatten(), u.flatten(1), v.flatten(1), block, momentum, sketch)
 
 
-def converge(matrices: Matrices, block: Tensor) -> Estimate:
-    """Iterate until every estimate has settled. This waits for the host."""
+def converge(matrices: Matrices, block: Tensor, probe: Tensor | None = None, *, may_wait: bool = True) -> Estimate:
+    """Iterate until every estimate has settled, which waits for the host, or else for a fixed number of rounds."""
     k = block.shape[1]
     # A stale block can be blind to a direction that has since grown, so its weaker half starts anew.
     block = block.clone()
@@ -110,11 +124,11 @@ def converge(matrices: Matrices, block: Tensor) -> Estimate:
     block = torch.bmm(orthonormalizer(block), block)
     momentum = torch.zeros_like(block)
     previous = None
-    for _ in range(_MAX_ROUNDS):
+    for _ in range(_MAX_ROUNDS if may_wait else _BLIND_ROUNDS):
         for _ in range(_ROUND):
-            estimate = iterate(matrices, block, momentum)
+            estimate = iterate(matrices, block, momentum, probe)
             block, momentum = estimate.block, estimate.momentum
-        if previous is not None:
+        if previous is not None and may_wait:
             moving = ((estimate.sigma - previous).abs() > _TOLERANCE * previous).sum()
             # Ranks that multiply together must also stop together.
             if not matrices.layout.total_(moving):

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_lip import arguments
 from lightning_lip.functional.direct import make_exact
 from lightning_lip.functional.matrices import Matrices
-from lightning_lip.functional.numerics import bookkeeping, working_dtype
+from lightning_lip.functional.numerics import full_precision_no_grad, working_dtype
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS, Estimate, cold_start, converge, iterate
 
 
@@ -29,16 +29,25 @@ class Estimator:
             n_power_iterations = arguments.count("n_power_iterations", n_power_iterations)
         return cls(arguments.count("n_vectors", n_vectors), n_power_iterations, arguments.flag("exact", exact))
 
-    def __call__(self, matrices: Matrices, earlier: Estimate | None = None) -> Estimate:
+    def __call__(
+        self, matrices: Matrices, earlier: Estimate | None = None, probe: Tensor | None = None, *, settle: bool = False
+    ) -> Estimate:
         if earlier is None or earlier.block.shape[1] != self.n_vectors:
-            estimate = converge(matrices, cold_start(matrices.layout, self.n_vectors))
-        elif self.n_power_iterations is None:
-            estimate = converge(matrices, earlier.block)
+            estimate = converge(matrices, cold_start(matrices.layout, self.n_vectors), probe)
+        elif self.n_power_iterations is None or settle:
+            estimate = converge(matrices, earlier.block, probe)
         else:
             estimate = earlier
             for _ in range(self.n_power_iterations):
-                estimate = iterate(matrices, estimate.block, estimate.momentum)
-        return make_exact(matrices, estimate) if self.exact else estimate
+                estimate = iterate(matrices, estimate.block, estimate.momentum, probe)
+        return with_relative_sketch(make_exact(matrices, estimate) if self.exact else estimate)
+
+
+def with_relative_sketch(estimate: Estimate) -> Estimate:
+    """Over σ₁, the sketch holds for every multiple of the weight."""
+    if estimate.sketch is None:
+        return estimate
+    return estimate._replace(sketch=(estimate.sketch / estimate.sigma[:, None]).nan_to_num_(0.0, 0.0, 0.0))
 
 
 def spectral_norm(weight: Tensor, *, exact: bool = False) -> Tensor:
@@ -58,7 +67,7 @@ def spectral_norm(weight: Tensor, *, exact: bool = False) -> Tensor:
             f"{weight.dtype} of shape {tuple(weight.shape)}."
         )
     matrix = weight.flatten(1).to(working_dtype(weight.dtype))
-    with bookkeeping(weight.device):
+    with full_precision_no_grad(weight.device):
         estimate = Estimator(exact=arguments.flag("exact", exact))(Matrices.of(matrix))
     # With u and v held fixed, uᵀWv has the value of σ₁, and its gradient, uvᵀ.
     with torch.autocast(weight.device.type, enabled=False):

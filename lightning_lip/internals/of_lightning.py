@@ -2,15 +2,21 @@
 
 from collections.abc import Sequence
 
+from lightning.fabric import Fabric
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import Strategy
 from torch import nn
+
+from lightning_lip.internals import callers
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
     """The Trainer's own list, which its type does not declare."""
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def fabric_callbacks(fabric: Fabric) -> list[object]:
+    return fabric._callbacks
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -23,13 +29,18 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def fabric_stand_in() -> object:
+    """From within `on_after_optimizer_step`, the optimizer that Fabric gave to the user."""
+    return callers.variables_of("_FabricOptimizer").get("self")
+
+
 def wandb_key(logger: Logger, key: str) -> str:
     """The key under which a `WandbLogger` logs, which may have a prefix of its own."""
     prefix = getattr(logger, "_prefix", "")
     return f"{prefix}-{key}" if prefix else key
 
 
-def uses_local_sgd(strategy: Strategy) -> bool:
+def uses_local_sgd(strategy: object) -> bool:
     return type(getattr(strategy, "_ddp_comm_state", None)).__name__ == "PostLocalSGDState"
 
 

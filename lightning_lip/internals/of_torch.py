@@ -1,7 +1,12 @@
 """Private names of torch."""
 
+import inspect
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 
 def split_factors(tensor: DTensor) -> list[int]:
@@ -29,9 +36,67 @@ def hooked_weights(layer: nn.Module) -> dict[str, Callable[[], Tensor]]:
     return found
 
 
-def edit_count(tensors: Sequence[Tensor]) -> int:
-    """A number that grows whenever one of the tensors is changed in place."""
-    return sum(tensor._version for tensor in tensors)
+class _Uncopied:
+    """Stands as a hook dictionary's `__reduce_ex__`, which `copy` and `pickle` look up on the instance."""
+
+    def __init__(self, hooks: dict[int, Any]) -> None:
+        self._hooks = weakref.ref(hooks)
+        self.keys: set[int] = set()
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        items = [(key, hook) for key, hook in (self._hooks() or {}).items() if key not in self.keys]
+        return OrderedDict, (), None, None, iter(items)
+
+
+def register_uncopied_pre_hook(layer: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """A forward pre-hook, called with `kwargs`, which copies and pickles of the layer lack."""
+    handle = layer.register_forward_pre_hook(hook, with_kwargs=True)
+    for hooks in (layer._forward_pre_hooks, layer._forward_pre_hooks_with_kwargs):
+        vars(hooks).setdefault("__reduce_ex__", _Uncopied(hooks)).keys.add(handle.id)
+    return handle
+
+
+def parameter_ids(module: nn.Module) -> list[int]:
+    """The identity of each layer and parameter, in a fraction of the time that `parameters()` takes."""
+    layers: list[nn.Module | None] = [module]
+    parameters: list[Tensor | None] = []
+    for layer in layers:
+        if layer is not None:
+            layers += layer._modules.values()
+            parameters += layer._parameters.values()
+    return [*map(id, layers), *map(id, parameters)]
+
+
+def fires_step_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that skips `Optimizer.__init__`."""
+    return hasattr(type(optimizer).step, "hooked")
+
+
+def hook_count(handle: RemovableHandle) -> int:
+    """The hooks of this one's kind on its owner, itself included."""
+    return len(handle.hooks_dict_ref() or ())
+
+
+def move_hook(handle: RemovableHandle, *, last: bool) -> None:
+    handle.hooks_dict_ref().move_to_end(handle.id, last)  # type: ignore[union-attr]
+
+
+def step_frame() -> FrameType | None:
+    """From within a step hook, the call that runs the hooks and the step."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename != Optimizer.profile_hook_step.__code__.co_filename:
+        frame = frame.f_back
+    return frame
+
+
+def edit_counts(tensors: Sequence[Tensor]) -> list[int]:
+    """For each, a number that grows when it is changed in place, except by a fused step or through `.data`."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module within one that `torch.compile` returned; any other as it is."""
+    return dict(module.named_children()).get("_orig_mod", module)
 
 
 def copy_all_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_lip import saved_state
 from lightning_lip.penalties.penalty_set import PenaltySet, trainer_of
-from lightning_lip.spectrum.ranks import check_strategy
+from lightning_lip.strategies import check_strategy
 
 _CHECKPOINT_KEY = "lipschitz_penalties"
 _ATTRIBUTE = "_lipschitz_penalties"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_lip import arguments, saved_state
 from lightning_lip.penalties.penalty import Penalty, PenaltyInputs
-from lightning_lip.spectrum.ranks import Ranks
+from lightning_lip.strategies import ranks_of
 
 
 class PenaltySet:
@@ -63,7 +63,7 @@ class PenaltySet:
             self.attach(module)
         stage = _running_stage(module)
         if stage is not None:
-            inputs = inputs._replace(ranks=Ranks.of(module.trainer))
+            inputs = inputs._replace(ranks=ranks_of(module.trainer))
         is_training = stage in (None, "train") and torch.is_grad_enabled()
         self.was_called_in_step |= is_training
         terms = []
@@ -80,7 +80,8 @@ class PenaltySet:
             terms.append(term * penalty.every_n_steps if is_training and penalty.every_n_steps > 1 else term)
         if not terms:
             # A leaf, so that `manual_backward` takes it even when it is the whole loss.
-            return torch.zeros((), device=module.device, requires_grad=is_training)
+            device = getattr(module, "device", None) or next(module.parameters(), torch.zeros(())).device
+            return torch.zeros((), device=device, requires_grad=is_training)
         return sum(terms[1:], terms[0])
 
     def check_all_are_used(self) -> None:
@@ -126,7 +127,7 @@ _LOG_GROUPS = {
 def trainer_of(module: LightningModule) -> Trainer | None:
     try:
         return module.trainer if hasattr(module.trainer, "state") else None  # Fabric's stand-in has no state.
-    except RuntimeError:
+    except (RuntimeError, AttributeError):  # A LightningModule without a Trainer, or a plain module.
         return None
 
 

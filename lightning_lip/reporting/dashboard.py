@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_lip import arguments
+from lightning_lip import arguments, messages
 from lightning_lip.reporting import distributions
 from lightning_lip.reporting.displays import Display, display_for
 from lightning_lip.reporting.history import History, spread_out, worst
@@ -76,7 +75,7 @@ class Dashboard:
                 if name not in self._failed:
                     self._failed.add(name)
                     advice = " Pictures need the `plot` extra." if isinstance(error, ImportError) else ""
-                    rank_zero_warn(f"LipschitzMonitor could not log the {name}, and goes on: {error!r}.{advice}")
+                    messages.warn(f"LipschitzMonitor could not log the {name}, and goes on: {error!r}.{advice}")
 
     def per_layer(self, reading: Reading, names: Iterable[str]) -> dict[str, float]:
         self.expect(reading.sigmas)
@@ -116,7 +115,7 @@ class Dashboard:
         if names := [name for name in names if (title, name) not in self._alerted]:
             self._alerted.update((title, name) for name in names)
             text = f"{arguments.listing(names)} {predicate}"
-            rank_zero_warn(text)
+            messages.warn(text)
             self._show("alert", lambda display: display.alert(title, text))
 
     def close(self) -> None:

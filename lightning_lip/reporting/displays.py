@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_lip.class_names import nearest_class
 from lightning_lip.internals import of_lightning
-from lightning_lip.lineage import nearest_class
 from lightning_lip.reporting.distributions import bin_edges
 from lightning_lip.reporting.history import History
 

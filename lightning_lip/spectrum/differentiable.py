@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lightning_lip.functional.numerics import bookkeeping
+from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.weights.batch import WeightBatch
 
@@ -23,9 +23,9 @@ class _Sigmas(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         batch, estimate, tensors = context.operands
-        with bookkeeping(upstream.device):
+        with full_precision_no_grad(upstream.device):
             gradients = [torch.zeros_like(tensor) for tensor in tensors]
-            batch.add_slope_(gradients, batch.slope(estimate), upstream, torch.ones_like(upstream))
+            batch.add_sigma_gradient_(gradients, batch.sigma_gradient(estimate), upstream, torch.ones_like(upstream))
         return None, None, *gradients
 
 

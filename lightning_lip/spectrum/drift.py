@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lightning_lip.functional.numerics import bookkeeping
+from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.batch import in_batches
 from lightning_lip.weights.weight import Weight
@@ -18,7 +18,7 @@ def replica_drifts(weights: Sequence[Weight], ranks: Ranks) -> dict[str, float]:
     batches = [batch for batch in in_batches(weights) if not batch.layout.is_sharded]
     if not batches:
         return {}
-    with bookkeeping(batches[0].layout.device):
+    with full_precision_no_grad(batches[0].layout.device):
         sketches = [b.matrices().left(b.layout.probe(1).expand(len(b.names), -1, -1))[:, 0] for b in batches]
         flat = torch.cat([sketch.flatten() for sketch in sketches])
         highest, lowest_negated = ranks.maximum_(torch.stack([flat, -flat]))

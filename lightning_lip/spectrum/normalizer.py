@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_lip.functional.numerics import bookkeeping
+from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
@@ -19,14 +19,15 @@ from lightning_lip.weights.batch import WeightBatch
 from lightning_lip.weights.sharding import dense_gradient
 
 # With layers that are skipped at random, each step can bring new batches.
-_MAX_KNOWN_BATCHES = 256
+_MAX_KNOWN_BATCHES = 1024
 
 
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
     """What follows from a batch's σ₁, each (L,)."""
 
-    scales: Tensor  # s. It is 1 for a zero or non-finite weight, which cannot be normalized.
-    inverses: Tensor  # 1 / s
+    divisors: Tensor  # R / W. It is 1 for a zero or non-finite weight, which cannot be normalized.
+    scales: Tensor  # s: the same, kept where neither R nor the square of its gradient can leave the type's range
+    norms: Tensor  # σ₁(W), or 0 where that is not finite
     correction: Tensor  # −1 / target where the weight is rescaled, and otherwise 0
 
 
@@ -43,27 +44,27 @@ class Normalizer:
         self.tracker = tracker
         self.target = target
         self.is_cap = is_cap
-        # A step needs the same factors three times. They last as long as the σ₁ that they came from.
-        self._known: dict[tuple[str, ...], tuple[Tensor, _Factors]] = {}
+        # A step needs the same factors four times. They last as long as the σ₁ that they came from.
+        self._known: dict[tuple[str, ...], tuple[Tensor, Factors]] = {}
         self._raw: set[tuple[str, ...]] = set()
 
-    def scales(self, estimate: Estimate) -> Tensor:
-        return self._compute_factors(estimate.sigma).scales
+    def factors(self, sigma: Tensor) -> Factors:
+        tiny = torch.finfo(sigma.dtype).tiny
+        finite = sigma.nan_to_num(0.0, 0.0, 0.0)
+        ratios = finite / self.target
+        is_scaled = ratios > (1.0 if self.is_cap else tiny)
+        divisors = torch.where(is_scaled, ratios, 1.0)
+        correction = is_scaled.to(ratios.dtype).div_(-self.target)
+        return Factors(divisors, divisors.clamp(tiny**0.25, tiny**-0.25), finite.div_(divisors), correction)
 
-    def _compute_factors(self, sigma: Tensor) -> _Factors:
-        ratios = (sigma / self.target).nan_to_num_(0.0, 0.0, 0.0)
-        is_scaled = ratios > (1.0 if self.is_cap else torch.finfo(ratios.dtype).tiny)
-        scales = torch.where(is_scaled, ratios, 1.0)
-        return _Factors(scales, scales.reciprocal(), is_scaled.to(ratios.dtype).div_(-self.target))
-
-    def _latest(self, batch: WeightBatch) -> tuple[Estimate, _Factors]:
+    def latest(self, batch: WeightBatch) -> tuple[Estimate, Factors]:
         estimate = self.tracker.latest(batch)
         assert estimate is not None, f"{batch.names} were never normalized"
         known = self._known.get(batch.names)
         if known is None or known[0] is not estimate.sigma:
             if len(self._known) >= _MAX_KNOWN_BATCHES:
                 self._known.clear()
-            known = self._known[batch.names] = estimate.sigma, self._compute_factors(estimate.sigma)
+            known = self._known[batch.names] = estimate.sigma, self.factors(estimate.sigma)
         return estimate, known[1]
 
     def correct_gradients(self, batches: Sequence[WeightBatch], ranks: Ranks, sizes: Sequence[int]) -> Sequence[float]:
@@ -71,18 +72,18 @@ class Normalizer:
 
         `sizes` ride along in its one collective, and each one's largest value on any rank is returned.
         """
-        with bookkeeping(batches[0].layout.device):
+        with full_precision_no_grad(batches[0].layout.device):
             gradients = [[dense_gradient(tensor) for tensor in batch.tensors()] for batch in batches]
             alignments = [batch.inner_products(dense) for batch, dense in zip(batches, gradients, strict=True)]
-            slopes = [batch.slope(self._latest(batch)[0]) for batch in batches]
+            directions = [batch.sigma_gradient(self.latest(batch)[0]) for batch in batches]
             # DDP has already averaged the gradients, so from here on every rank must use the same numbers.
-            agreed = ranks.broadcast_([*alignments, *(part for slope in slopes for part in slope)], sizes)
-            for batch, dense, alignment, slope in zip(batches, gradients, alignments, slopes, strict=True):
+            agreed = ranks.broadcast_([*alignments, *(part for parts in directions for part in parts)], sizes)
+            for batch, dense, alignment, parts in zip(batches, gradients, alignments, directions, strict=True):
                 if self.is_cap:
                     # A gradient that would shrink the weight passes whole, or it could never leave the cap.
                     alignment.clamp_max_(0.0)
-                factors = self._latest(batch)[1]
-                batch.add_slope_(dense, slope, alignment.mul_(factors.correction), factors.inverses)
+                factors = self.latest(batch)[1]
+                batch.add_sigma_gradient_(dense, parts, alignment.mul_(factors.correction), factors.scales.reciprocal())
                 for tensor, gradient in zip(batch.tensors(), dense, strict=True):
                     if tensor.grad is not gradient:  # Optimizers for sparse gradients take no other kind.
                         tensor.grad = gradient.to_sparse(1)
@@ -92,19 +93,29 @@ class Normalizer:
     def restore_raw(self, batches: Sequence[WeightBatch]) -> None:
         """W ← s·W."""
         for batch in batches:
-            batch.multiply_(self._latest(batch)[1].scales)
+            batch.multiply_(self.latest(batch)[1].scales)
             self._raw.add(batch.names)
 
     @torch.no_grad()
-    def normalize(self, batches: Sequence[WeightBatch], ranks: Ranks) -> None:
-        """s ← σ₁(R) / target, and W ← R / s."""
-        synchronize_(self.tracker.refresh(batches), ranks)
+    def normalize(self, batches: Sequence[WeightBatch], ranks: Ranks, *, settle: bool = False) -> None:
+        """s ← σ₁(R) / target, and W ← R / s. With `settle`, σ₁ is iterated until it stops moving."""
+        synchronize_(self.tracker.refresh(batches, settle=settle), ranks)
         self._divide(batches)
 
     def _divide(self, batches: Sequence[WeightBatch]) -> None:
         for batch in batches:
             self._raw.discard(batch.names)
-            batch.multiply_(self._latest(batch)[1].inverses)
+            batch.multiply_(self.latest(batch)[1].divisors.reciprocal())
+
+    def restart(self, batches: Sequence[WeightBatch], ranks: Ranks) -> None:
+        """Take the weights, as they are, for R."""
+        self.tracker.forget([name for batch in batches for name in batch.names])
+        self.normalize(batches, ranks)
+
+    def renew(self, batches: Sequence[WeightBatch], ranks: Ranks) -> None:
+        """Measure the weights thoroughly, and take whatever has changed them for a change of R."""
+        self.restore_raw(batches)
+        self.normalize(batches, ranks, settle=True)
 
     @torch.no_grad()
     def recover(self, batches: Sequence[WeightBatch]) -> None:
@@ -112,15 +123,13 @@ class Normalizer:
         # Shards cannot be measured alone, so they get their latest scale.
         self._divide([batch for batch in batches if batch.layout.is_sharded and batch.names in self._raw])
         # Any other weight may be raw or not, so it is measured anew.
-        whole = [batch for batch in batches if not batch.layout.is_sharded]
-        self.tracker.forget(name for batch in whole for name in batch.names)
-        self.normalize(whole, Ranks())
+        self.restart([batch for batch in batches if not batch.layout.is_sharded], Ranks())
 
     @torch.no_grad()
     def retarget(self, batches: Sequence[WeightBatch], target: float, is_cap: bool) -> None:
         """Rescale the weights, which must be all that are tracked, for other settings. R stays as it is."""
-        before = [self._latest(batch)[1].scales for batch in batches]
+        before = [self.latest(batch)[1].divisors for batch in batches]
         self.target, self.is_cap = target, is_cap
         self._known.clear()
-        for batch, scales in zip(batches, before, strict=True):
-            batch.multiply_(scales / self._latest(batch)[1].scales)
+        for batch, divisors in zip(batches, before, strict=True):
+            batch.multiply_(divisors / self.latest(batch)[1].divisors)

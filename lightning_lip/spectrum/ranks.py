@@ -1,37 +1,16 @@
-"""Keeping replicas' state identical, and refusing strategies under which that cannot be done."""
+"""Keeping replicas' state identical."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_lip.internals import of_lightning, of_torch
-from lightning_lip.lineage import nearest_class
+from lightning_lip.internals import of_torch
 
-_REFUSED_STRATEGIES = {
-    "FSDPStrategy": "FSDP1 flattens the weights into shards that are no matrices",
-    "DeepSpeedStrategy": "DeepSpeed updates flat copies of the weights, outside the optimizer that Lightning holds",
-    "XLAStrategy": "its ranks do not talk through `torch.distributed`",
-}
-
-
-def check_strategy(trainer: Trainer, owner: str) -> None:
-    strategy = trainer.strategy
-    refused = nearest_class(strategy, _REFUSED_STRATEGIES)
-    reasons = [_REFUSED_STRATEGIES[refused]] if refused else []
-    if trainer.world_size > 1 and not dist.is_initialized():
-        reasons.append(_REFUSED_STRATEGIES["XLAStrategy"])
-    if of_lightning.uses_local_sgd(strategy):
-        reasons.append("post-local SGD lets each rank's weights go their own way")
-    if reasons:
-        raise ValueError(
-            f"{owner} cannot run under {type(strategy).__name__}: {reasons[0]}. Use plain `strategy='ddp'`, "
-            "or for a large model FSDP2: `ModelParallelStrategy` with `fully_shard`."
-        )
+T = TypeVar("T")
 
 
 class Ranks(NamedTuple):
@@ -41,9 +20,13 @@ class Ranks(NamedTuple):
     group: Any = None
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Ranks":
-        # Not the world of `torch.distributed`, which outlives a fit: rank 0 may go on to test alone.
-        return cls(trainer.world_size > 1)
+    def of_group(cls, group: Any = None) -> "Ranks":
+        """By default, all that `torch.distributed` knows now."""
+        return cls(dist.is_initialized() and dist.get_world_size(group) > 1, group)
+
+    @property
+    def is_first(self) -> bool:
+        return not self.are_many or dist.get_rank(self.group) == 0
 
     @torch.no_grad()
     def broadcast_(self, tensors: Sequence[Tensor], numbers: Sequence[float] = ()) -> Sequence[float]:
@@ -52,7 +35,7 @@ class Ranks(NamedTuple):
             return numbers
         flat = torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors])
         if numbers:
-            if dist.get_rank(self.group) > 0:
+            if not self.is_first:
                 flat.fill_(-math.inf)
             flat, largest = self.maximum_(torch.cat([flat, flat.new_tensor(numbers)])).split([len(flat), len(numbers)])
             numbers = largest.tolist()
@@ -61,6 +44,13 @@ class Ranks(NamedTuple):
         pieces = flat.split([tensor.numel() for tensor in tensors])
         of_torch.copy_all_(tensors, [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)])
         return numbers
+
+    def from_first(self, value: T) -> T:
+        """The first rank's value, which may be any object."""
+        values = [value]
+        if self.are_many:
+            dist.broadcast_object_list(values, group=self.group, group_src=0)
+        return values[0]
 
     def maximum_(self, values: Tensor) -> Tensor:
         if self.are_many:

@@ -5,13 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_lip import arguments
+from lightning_lip import arguments, messages
 from lightning_lip.functional.convolution import Size
 from lightning_lip.functional.layout import Layout, Shape
-from lightning_lip.functional.numerics import bookkeeping
+from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.functional.spectral import Estimator
 from lightning_lip.spectrum.ranks import Ranks
@@ -39,8 +38,9 @@ class _Record:
 
     def cropped(self, row: int) -> Estimate:
         """One weight's estimate, as views without the batch axis or padding."""
-        (m, n), (sigma, u, v, block, momentum) = self.shapes[row], self.estimate
-        return Estimate(sigma[row], u[row, :m], v[row, :n], block[row, :, :m], momentum[row, :, :m])
+        (m, n), (sigma, u, v, block, momentum, sketch) = self.shapes[row], self.estimate
+        sketch = None if sketch is None else sketch[row, :n]
+        return Estimate(sigma[row], u[row, :m], v[row, :n], block[row, :, :m], momentum[row, :, :m], sketch)
 
 
 def _shape(single: Estimate) -> Shape:
@@ -51,19 +51,26 @@ def _padded(singles: Sequence[Estimate], layout: Layout) -> Estimate:
     # A resumed run may use another `n_vectors`, so that blocks differ until each is next refreshed.
     k = min(len(single.block) for single in singles)
     sizes = [(), (layout.rows,), (layout.columns,), (k, layout.rows), (k, layout.rows)]
+    if all(single.sketch is not None for single in singles):
+        sizes.append((layout.columns,))
     joined = Estimate(*(torch.zeros(len(singles), *size, dtype=layout.dtype, device=layout.device) for size in sizes))
     for row, single in enumerate(singles):
         m, n = _shape(single)
         joined.sigma[row], joined.u[row, :m], joined.v[row, :n] = single.sigma, single.u, single.v
         joined.block[row, :, :m], joined.momentum[row, :, :m] = single.block[:k], single.momentum[:k]
+        if joined.sketch is not None and single.sketch is not None:
+            joined.sketch[row, :n] = single.sketch
     return joined
 
 
 class Tracker:
     """Holds vectors by weight name, and neither a model nor a copy of its weights."""
 
-    def __init__(self, estimator: Estimator, conv: str) -> None:
+    _keeps_sketches = False  # For one that was pickled in format 1.
+
+    def __init__(self, estimator: Estimator, conv: str, *, keeps_sketches: bool = False) -> None:
         self.estimator = estimator
+        self._keeps_sketches = keeps_sketches
         self.sizes = InputSizes()
         self._measures_operators = arguments.one_of("conv", conv, CONV_MODES) == "operator"
         if estimator.exact and self._measures_operators:
@@ -76,6 +83,10 @@ class Tracker:
     def __contains__(self, name: str) -> bool:
         return name in self._rows
 
+    def fits(self, weight: Weight) -> bool:
+        """Whether it has an estimate of the weight's name and shape."""
+        return weight.name in self._rows and _shape(self.single(weight.name)) == weight.matrix_shape
+
     def settings(self) -> dict[str, Any]:
         return {"conv": "operator" if self._measures_operators else "reshape", **asdict(self.estimator)}
 
@@ -83,16 +94,22 @@ class Tracker:
         """One with the same settings, and no estimates."""
         return Tracker(self.estimator, self.settings()["conv"])
 
-    def _single(self, name: str) -> Estimate:
+    def single(self, name: str) -> Estimate:
         record, row = self._rows[name]
         return record.cropped(row)
+
+    def store_singles(self, singles: Mapping[str, Estimate]) -> None:
+        self.forget(singles)
+        for name, single in singles.items():
+            estimate = Estimate(**{field: tensor[None] for field, tensor in single.tensors().items()})
+            self._rows[name] = _Record((name,), (_shape(single),), estimate, is_whole=False), 0
 
     def sigmas(self) -> dict[str, Tensor]:
         return {name: record.estimate.sigma[row] for name, (record, row) in self._rows.items()}
 
     def left_vectors(self) -> dict[str, Tensor]:
         """Views of each weight's block, with vectors as columns. A weight has no more vectors than rows."""
-        blocks = {name: self._single(name).block for name in self._rows}
+        blocks = {name: self.single(name).block for name in self._rows}
         return {name: block[: block.shape[1]].mT for name, block in blocks.items()}
 
     def watch(self, weights: Sequence[Weight]) -> list[Weight]:
@@ -114,7 +131,7 @@ class Tracker:
             seen = ranks.largest(self.sizes.take_seen(kernels), kernels[0].tensor.device)
             self.resize(self.sizes.changes(kernels, seen))
         if unseen := [kernel.name for kernel in kernels if not kernel.is_ready]:
-            rank_zero_warn(
+            messages.warn(
                 f"conv='operator' leaves out {arguments.listing(unseen)} until the layer is next called, which "
                 "gives its input size. The metric also takes an input: `update(module, inputs)`."
             )
@@ -123,22 +140,23 @@ class Tracker:
         """The batch's last estimate on its own device, or None if one of its weights has none."""
         if (first := self._rows.get(batch.names[0])) and first[0].fits(batch):
             return first[0].estimate
-        singles = [self._single(name) for name in batch.names if name in self._rows]
+        singles = [self.single(name) for name in batch.names if name in self._rows]
         if tuple(map(_shape, singles)) != batch.layout.shapes:
             return None
-        with bookkeeping(batch.layout.device):
+        with full_precision_no_grad(batch.layout.device):
             joined = _padded(singles, batch.layout)
-        self._store(batch, joined)
+        self.store(batch, joined)
         return joined
 
-    def refresh(self, batches: Sequence[WeightBatch], *, keep: bool = True) -> list[Estimate]:
+    def refresh(self, batches: Sequence[WeightBatch], *, keep: bool = True, settle: bool = False) -> list[Estimate]:
         """Estimate from the current weights. With `keep=False` the warm start stays as it was."""
         estimates = []
         for batch in batches:
-            with bookkeeping(batch.layout.device):
-                estimates.append(self.estimator(batch.matrices(), self.latest(batch)))
+            with full_precision_no_grad(batch.layout.device):
+                probe = batch.probe if self._keeps_sketches else None
+                estimates.append(self.estimator(batch.matrices(), self.latest(batch), probe, settle=settle))
             if keep:
-                self._store(batch, estimates[-1])
+                self.store(batch, estimates[-1])
         return estimates
 
     def forget(self, names: Iterable[str] | None = None) -> None:
@@ -149,7 +167,7 @@ class Tracker:
     def keep_only(self, names: Iterable[str]) -> None:
         self.forget(self._rows.keys() - set(names))
 
-    def _store(self, batch: WeightBatch, estimate: Estimate) -> None:
+    def store(self, batch: WeightBatch, estimate: Estimate) -> None:
         if (first := self._rows.get(batch.names[0])) and first[0].fits(batch):
             first[0].estimate = estimate
             return
@@ -161,7 +179,7 @@ class Tracker:
         """For each weight, the fields of its estimate and its input size, which is empty for a plain matrix."""
         return {
             name: {
-                **{field: tensor.clone() for field, tensor in self._single(name)._asdict().items()},
+                **{field: tensor.clone() for field, tensor in self.single(name).tensors().items()},
                 "input_size": list(self.sizes.applied.get(name, ())),
             }
             for name in self._rows
@@ -175,9 +193,7 @@ class Tracker:
                 if not self._measures_operators:
                     continue
                 self.sizes.applied[name] = tuple(fields["input_size"])
-            single = Estimate(*(fields[field] for field in Estimate._fields))
-            estimate = Estimate(*(tensor[None] for tensor in single))
-            self._rows[name] = _Record((name,), (_shape(single),), estimate, is_whole=False), 0
+            self.store_singles({name: Estimate(**{key: fields[key] for key in Estimate._fields if key in fields})})
 
     def adopt(self, weights: Sequence[Weight], owner: str) -> None:
         """Attach loaded state to the model's weights, and raise if it belongs to another model."""
@@ -192,7 +208,7 @@ class Tracker:
             self.sizes.applied[names[plain_name(name)]] = self.sizes.applied.pop(name)
         for weight in weights:
             if weight.name in self._rows and weight.is_ready:
-                saved, shape = _shape(self._single(weight.name)), weight.matrix_shape
+                saved, shape = _shape(self.single(weight.name)), weight.matrix_shape
                 if saved != shape:
                     raise ValueError(
                         f"The checkpoint's {owner} state has {weight.name!r} as a {saved} matrix, but the model "
@@ -202,4 +218,4 @@ class Tracker:
 
 def synchronize_(estimates: Sequence[Estimate], ranks: Ranks) -> None:
     """Give every rank the first rank's estimates. Averaging would not do: u and −u are equally right."""
-    ranks.broadcast_([tensor for estimate in estimates for tensor in estimate])
+    ranks.broadcast_([tensor for estimate in estimates for tensor in estimate if tensor is not None])

@@ -1,6 +1,7 @@
 """Weights handled together, so that an iteration's many small operations are not repeated for each layer."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from lightning_lip.functional.convolution import ConvolutionMap
 from lightning_lip.functional.layout import Layout
 from lightning_lip.functional.matrices import Matrices
-from lightning_lip.functional.numerics import bookkeeping, widest, working_dtype
+from lightning_lip.functional.numerics import full_precision_no_grad, widest, working_dtype
 from lightning_lip.functional.power_iteration import Estimate
+from lightning_lip.functional.sketch import sketch_probe
 from lightning_lip.weights.pieces import Piece, Shard, Stack
-from lightning_lip.weights.sharding import is_sharded
+from lightning_lip.weights.sharding import is_sharded, local
 from lightning_lip.weights.weight import Weight
 
 # Equal weights of up to this many entries are stacked. A GPU copies fast, and pays for each call.
@@ -52,9 +54,20 @@ class WeightBatch:
         parts = zip(self._pieces, self._by_piece(self.tensors()), strict=True)
         return Matrices([piece.linear_map(tensors) for piece, tensors in parts], self.layout)
 
-    def multiply_(self, factors: Tensor) -> None:
-        """Scale each weight by its own factor, (L,)."""
-        parts = zip(self._pieces, self._by_piece(self.tensors()), self.layout.by_slot(factors), strict=True)
+    @cached_property
+    def probe(self) -> Tensor:
+        """The mix of rows that makes a sketch, (L, 1, M)."""
+        layout = self.layout
+        return sketch_probe(layout.rows, layout.dtype, layout.device).expand(len(self.names), 1, -1)
+
+    def sketches(self) -> Tensor:
+        """Of the weights as they are now, (L, N)."""
+        return self.matrices().left(self.probe)[:, 0]
+
+    def multiply_(self, factors: Tensor, *, unseen: bool = False) -> None:
+        """Scale each weight by its own factor, (L,). With `unseen`, autograd does not learn of the change."""
+        targets = [local(tensor).data for tensor in self.tensors()] if unseen else self.tensors()
+        parts = zip(self._pieces, self._by_piece(targets), self.layout.by_slot(factors), strict=True)
         for piece, tensors, factor in parts:
             piece.multiply_(tensors, factor)
 
@@ -67,13 +80,15 @@ class WeightBatch:
             piece.inner_products(tensors, other, out)
         return layout.total_(products)
 
-    def slope(self, estimate: Estimate) -> Sequence[Tensor]:
+    def sigma_gradient(self, estimate: Estimate) -> Sequence[Tensor]:
         """The gradient of each σ₁, in a compact form from which elementwise operations make the rest."""
         return estimate.u, estimate.v
 
-    def add_slope_(self, others: list[Tensor], slope: Sequence[Tensor], amounts: Tensor, factors: Tensor) -> None:
+    def add_sigma_gradient_(
+        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor
+    ) -> None:
         """other ← (other + amount · uvᵀ) · factor, for each weight."""
-        layout, (u, v) = self.layout, slope
+        layout, (u, v) = self.layout, parts
         operands = (
             layout.by_rows(u[:, None] * amounts.view(-1, 1, 1)),
             layout.by_columns(v[:, None]),
@@ -93,13 +108,15 @@ class OperatorBatch(WeightBatch):
     def matrices(self) -> Matrices:
         return Matrices([ConvolutionMap(self._convolution, self.tensors()[0].to(self.layout.dtype))], self.layout)
 
-    def slope(self, estimate: Estimate) -> Sequence[Tensor]:
+    def sigma_gradient(self, estimate: Estimate) -> Sequence[Tensor]:
         convolution = self._convolution
         images = estimate.v.unflatten(1, convolution.input_shape), estimate.u.unflatten(1, convolution.output_shape)
         return [convolution.kernel_gradient(*images)]
 
-    def add_slope_(self, others: list[Tensor], slope: Sequence[Tensor], amounts: Tensor, factors: Tensor) -> None:
-        others[0].addcmul_(slope[0], amounts).mul_(factors)
+    def add_sigma_gradient_(
+        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor
+    ) -> None:
+        others[0].addcmul_(parts[0], amounts).mul_(factors)
 
 
 def _as_pieces(members: Sequence[tuple[Weight, Tensor]]) -> Iterator[Piece]:
@@ -163,7 +180,7 @@ def frobenius_norms(weights: Iterable[Weight]) -> dict[str, float]:
     norms: dict[str, float] = {}
     for batch in in_batches(weights):
         layout = batch.layout
-        with bookkeeping(layout.device):
+        with full_precision_no_grad(layout.device):
             parts = torch.zeros(len(batch.names), dtype=layout.dtype, device=layout.device)
             for linear_map, out in zip(batch.matrices().maps, layout.by_slot(parts), strict=True):
                 if linear_map is not None:

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_lip import arguments
 from lightning_lip.functional.convolution import Size
+from lightning_lip.internals import of_torch
 from lightning_lip.weights.sharding import is_sharded
 from lightning_lip.weights.weight import CONVOLUTIONS, Weight
 
@@ -29,17 +30,12 @@ def observed_by(*observers: "InputSizes") -> Iterator[None]:
 
 
 class _Hook:
-    """A forward pre-hook that does nothing in a copy of the model."""
-
-    def __init__(self, sizes: "InputSizes | None" = None, name: str = "") -> None:
-        self._sizes, self._name = sizes and weakref.ref(sizes), name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+    def __init__(self, sizes: "InputSizes", name: str) -> None:
+        self._sizes, self._name = weakref.ref(sizes), name
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        sizes, observers = self._sizes and self._sizes(), _observers.get()
+        sizes, observers = self._sizes(), _observers.get()
         if sizes and (observers is None or sizes in observers) and not torch.compiler.is_exporting():
             inputs = next(iter((*args, *kwargs.values())))
             sizes._saw(self._name, tuple(map(int, inputs.shape[-len(layer.kernel_size) :])))
@@ -86,7 +82,7 @@ class InputSizes:
                 if layer() is weight.layer:
                     continue
                 handle.remove()
-            handle = weight.layer.register_forward_pre_hook(_Hook(self, weight.name), with_kwargs=True)
+            handle = of_torch.register_uncopied_pre_hook(weight.layer, _Hook(self, weight.name))
             self._hooks[weight.name] = weakref.ref(weight.layer), handle
         return kernels
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from lightning_lip.internals import of_torch
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor | None) -> bool:
     return isinstance(tensor, DTensor)
 
 

@@ -1,8 +1,8 @@
 """A tensor of the model, with where it lives and how to read it without side effects."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor, nn
@@ -16,26 +16,33 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 
 
-@dataclass(eq=False)
 class Weight:
-    """A parameter, or a tensor that a parametrization computes from parameters."""
+    """A parameter, or a tensor that a parametrization computes from parameters. It keeps no layer alive."""
 
-    name: str
-    layer: nn.Module
-    attribute: str
-    compute: Callable[[], Tensor] | None = None
-    aliases: list[str] = field(default_factory=list)
-    is_tied: bool = False
-    # Kept because from a forward pass until the backward pass, FSDP2 shows a gathered copy in its place.
-    shards: Tensor | None = None
-    # Set for a convolution that is measured as an operator. It gains the weight's name once the size is known.
-    input_sizes: dict[str, Size] | None = None
+    def __init__(self, name: str, layer: nn.Module, attribute: str, compute: Callable[[], Tensor] | None = None):
+        self.name, self.attribute, self.compute = name, attribute, compute
+        self.layer_reference = weakref.ref(layer)
+        self.aliases: list[str] = []
+        self.is_tied = False
+        parameter = None if compute else getattr(layer, attribute)
+        # Set where the layer must not be asked again. From a forward pass until the backward pass, FSDP2 shows a
+        # gathered copy in a shard's place.
+        self.pinned: Tensor | None = parameter if is_sharded(parameter) else None
+        # Set for a convolution that is measured as an operator. It gains the weight's name once the size is known.
+        self.input_sizes: dict[str, Size] | None = None
+
+    @property
+    def layer(self) -> nn.Module:
+        layer = self.layer_reference()
+        if layer is None:
+            raise ValueError(f"The layer of {self.name!r} was removed from the model.")
+        return layer
 
     @property
     def tensor(self) -> Tensor:
         """What the layer's forward pass uses."""
-        if self.shards is not None:
-            return self.shards
+        if self.pinned is not None:
+            return self.pinned
         return self.compute() if self.compute else getattr(self.layer, self.attribute)
 
     @property
@@ -126,6 +133,4 @@ def all_weights(module: nn.Module) -> list[Weight]:
             weight = found.setdefault(identity, Weight(name, layer, attribute, compute))
             weight.aliases.append(name)
             weight.is_tied |= layer is not weight.layer
-            if compute is None and is_sharded(weight.tensor):
-                weight.shards = weight.tensor
     return list(found.values())

@@ -101,7 +101,7 @@ def monitor(workloads: Workloads, steps: int) -> Iterator[list[str]]:
 
 _PASSES = {
     "⟨G, W⟩": (WeightBatch, "inner_products"),
-    "G += uvᵀ, G /= s": (WeightBatch, "add_slope_"),
+    "G += uvᵀ, G /= s": (WeightBatch, "add_sigma_gradient_"),
     "W·s, W/s": (WeightBatch, "multiply_"),
     "uᵀW": (Matrices, "left"),
     "Wv": (Matrices, "right"),

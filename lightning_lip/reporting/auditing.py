@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_lip import arguments
+from lightning_lip import arguments, messages
 from lightning_lip.bounds.audit import audit
 from lightning_lip.bounds.example import checked_example, first_samples
 from lightning_lip.bounds.isolation import untouched
 from lightning_lip.bounds.network import Network, has_lazy_layers
 from lightning_lip.functional.numerics import seeded_normal
+from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.selection import submodule_listing
 
 
@@ -40,7 +39,7 @@ class Auditor:
     def settings(self) -> dict[str, Any]:
         return {"module": self._path, "example_input": list(self._example.shape)}
 
-    def network(self, root: LightningModule) -> nn.Module:
+    def network(self, root: nn.Module) -> nn.Module:
         try:
             return root.get_submodule(self._path or "")
         except AttributeError:
@@ -49,7 +48,7 @@ class Auditor:
                 f"Choose among {submodule_listing(root)}."
             ) from None
 
-    def try_example(self, root: LightningModule) -> None:
+    def try_example(self, root: nn.Module) -> None:
         """Raise now, and not after the first epoch, if the example does not fit."""
         self._warnings.clear()
         network = self.network(root)
@@ -65,10 +64,10 @@ class Auditor:
                 f"submodule whose `forward` takes one tensor. {error}"
             ) from error
 
-    def bounds(self, trainer: Trainer, root: LightningModule) -> tuple[float, float] | None:
+    def bounds(self, root: nn.Module, ranks: Ranks) -> tuple[float, float] | None:
         """The lower and the upper bound, computed on rank 0 and sent to the others. None if the audit failed."""
         bounds = None
-        if trainer.is_global_zero:
+        if ranks.is_first:
             try:
                 with warnings.catch_warnings(record=True) as caught:  # They would come again at each epoch.
                     report = audit(self.network(root), self._example, progress=False)
@@ -80,9 +79,9 @@ class Auditor:
                     self._warn(f"The upper bound is infinite, because of {operation}: {why}. `audit` lists all causes.")
             except Exception as error:  # No bound is worth a training run.
                 self._warn(f"LipschitzMonitor could not audit the model, and goes on: {error!r}.")
-        return trainer.strategy.broadcast(bounds)
+        return ranks.from_first(bounds)
 
     def _warn(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
-            rank_zero_warn(message)
+            messages.warn(message)

@@ -1,0 +1,78 @@
+"""Weight clipping: every entry lies in [−value, value]."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_lip.constraints.constraint import Constraint, Occasion, Weights
+from lightning_lip.internals import of_torch
+from lightning_lip.saved_state import Setting
+from lightning_lip.spectrum.extremes import largest_entries
+from lightning_lip.weights.coverage import Coverage, parameters
+from lightning_lip.weights.selection import Selection
+from lightning_lip.weights.sharding import local
+from lightning_lip.weights.weight import Weight
+
+
+@lru_cache(maxsize=16)
+def _round_down(value: float, dtype: torch.dtype) -> float:
+    """The largest number of this type that does not exceed `value`."""
+    nearest = torch.tensor(value, dtype=dtype, device="cpu")
+    return (nearest if nearest.item() <= value else nearest.nextafter(torch.zeros_like(nearest))).item()
+
+
+class Clipping(Constraint):
+    name = "WeightClipping"
+
+    def __init__(self, selection: Selection, limit: Setting, *, biases: bool) -> None:
+        super().__init__(selection, limit)
+        self._biases = biases
+
+    @override
+    def choose(self, module: nn.Module) -> Coverage:
+        return parameters(module, self.selection, biases=self._biases)
+
+    @override
+    def settings(self) -> dict[str, Any]:
+        return {"value": self.limit.value, **self.selection.settings(), "biases": self._biases}
+
+    @torch.no_grad()
+    def _clip(self, weights: Sequence[Weight]) -> None:
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for weight in weights:
+            tensor = local(weight.tensor).data  # Clipping one that holds must not invalidate a live graph.
+            by_dtype.setdefault(tensor.dtype, []).append(tensor)
+        for dtype, tensors in by_dtype.items():
+            of_torch.clamp_all_(tensors, _round_down(self.limit.value, dtype))
+
+    @override
+    @contextmanager
+    def updating(self, weights: Weights) -> Iterator[None]:
+        try:
+            yield
+            self._clip(weights)
+        except BaseException:  # Also an interrupt of the line above.
+            self._clip(weights)
+            raise
+
+    @override
+    def check(self, weights: Weights, occasion: Occasion) -> list[str]:
+        largest = {} if occasion is Occasion.BATCH else largest_entries(weights)
+        self._clip(weights)
+        return [name for name, entry in largest.items() if entry > self.limit.value]
+
+    @override
+    def limit_copies(self, copies: Sequence[Weight], occasion: Occasion) -> None:
+        self._clip(copies)
+
+    @override
+    @torch.no_grad()
+    def count_at_limit(self) -> tuple[int, int]:
+        parts = [local(weight.tensor) for weight in self.scope.weights if not weight.is_lazy]
+        clipped = sum(int((part.abs() >= _round_down(self.limit.value, part.dtype)).sum()) for part in parts)
+        return clipped, sum(part.numel() for part in parts)

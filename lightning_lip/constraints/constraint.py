@@ -1,0 +1,107 @@
+"""What the engine asks of a constraint, and what it offers one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from torch import nn
+
+from lightning_lip.saved_state import Setting
+from lightning_lip.spectrum.ranks import Ranks
+from lightning_lip.weights.batch import in_batches
+from lightning_lip.weights.coverage import Coverage
+from lightning_lip.weights.selection import Selection
+from lightning_lip.weights.weight import Weight
+
+Weights = tuple[Weight, ...]
+
+
+class Occasion(Enum):
+    """Why weights are checked."""
+
+    BATCH = auto()  # Before a batch or a step. Off the CPU, nothing may be read back.
+    TRAINING = auto()  # The same, where waiting for the device is fine.
+    EVALUATION = auto()  # They leave training. One that is as near its limit as training keeps it stays as it is.
+    AVERAGED = auto()  # The same, for weights that may be averages, and so may lie below a target.
+
+
+class Scope:
+    """The weights that a constraint acts on, until the model's parameters change. A copy is empty.
+
+    Attributes:
+        ranks: Those that hold replicas of the weights.
+        check_before_use: Has the engine check weights that have only now become measurable.
+        undo: Closed when the scope ends.
+        batches: `in_batches`, remembered, since each optimizer steps the same weights nearly every time.
+    """
+
+    def __init__(
+        self,
+        weights: Weights = (),
+        ranks: Ranks = Ranks(),  # noqa: B008
+        check_before_use: Callable[[Weights], None] = lambda _: None,
+    ) -> None:
+        self.weights, self.ranks, self.check_before_use = weights, ranks, check_before_use
+        self.undo = ExitStack()
+        self.batches = lru_cache(maxsize=16 + len(weights))(in_batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scope, ()
+
+
+class Constraint(ABC):
+    """A rule for weights. It knows no training loop and no optimizer: the engine says when."""
+
+    name: ClassVar[str]
+    adjusts_gradients: ClassVar[bool] = False
+
+    def __init__(self, selection: Selection, limit: Setting) -> None:
+        self.selection, self.limit = selection, limit
+        self.scope = Scope()
+
+    @abstractmethod
+    def choose(self, module: nn.Module) -> Coverage:
+        """The weights that it acts on."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Its arguments as plain values."""
+
+    def adopt(self, scope: Scope) -> None:
+        """Take up these weights, or raise if it cannot hold for them. Some may be those of the last scope."""
+        self.scope = scope
+
+    def before_step(self, weights: Weights) -> None:  # noqa: B027
+        """Adjust the gradients. Each gradient comes here once."""
+
+    @abstractmethod
+    def updating(self, weights: Weights) -> AbstractContextManager[None]:
+        """Surround the optimizer's update, and leave the weights constrained however it ends."""
+
+    @abstractmethod
+    def check(self, weights: Weights, occasion: Occasion) -> list[str]:
+        """Measure the weights, and constrain those that need it. Except before a batch, name those.
+
+        A weight that holds may be part of a live graph, so autograd must see no change in it.
+        """
+
+    def count_at_limit(self) -> tuple[int, int]:
+        """For a limit on entries: those that lie at it, and all. Of sharded weights, this rank's part counts."""
+        return 0, 0
+
+    def follow_limit(self) -> None:  # noqa: B027
+        """Called before all the weights are checked, for a constraint whose state depends on its limit."""
+
+    @abstractmethod
+    def limit_copies(self, copies: Sequence[Weight], occasion: Occasion) -> None:
+        """Bring averaged copies of the weights within the limit."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and primitives only."""
+        return {self.limit.name: self.limit.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.limit.load_state_dict(state[self.limit.name])

@@ -1,0 +1,1 @@
+"""Attaching to a model, following its optimizers, and enforcing. Neither this nor any layer below knows a trainer."""

@@ -1,0 +1,46 @@
+"""Set-ups in which a constraint could not hold."""
+
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
+
+from lightning_lip import arguments
+from lightning_lip.weights.weight import Weight
+
+
+def in_both(weights: Sequence[Weight], others: Sequence[Weight]) -> list[str]:
+    taken = {id(other.tensor) for other in others if not other.compute}
+    return [weight.name for weight in weights if not weight.compute and id(weight.tensor) in taken]
+
+
+def refuse_computed(weights: Sequence[Weight], owner: str) -> None:
+    if computed := [weight.name for weight in weights if weight.compute]:
+        raise ValueError(
+            f"{owner} cannot constrain {arguments.listing(computed)}: a parametrization, such as torch's "
+            "`spectral_norm` or `weight_norm`, computes it anew for each forward pass. Remove that (see "
+            "`convert_spectral_norm_state_dict`), or list the layer in `exclude`."
+        )
+
+
+def refuse_valueless(weights: Sequence[Weight], owner: str) -> None:
+    if empty := [weight.name for weight in weights if weight.tensor.is_meta]:
+        raise ValueError(
+            f"{owner} cannot start: {arguments.listing(empty)} is on the meta device, and has no values. "
+            "Initialize the model first."
+        )
+
+
+def refuse_second_constraint(weights: Sequence[Weight], others: Sequence[Weight], owners: str) -> None:
+    if shared := in_both(weights, others):
+        raise ValueError(
+            f"{owners} both constrain {arguments.listing(shared)}, and each would undo the other's work. "
+            "Separate them with `include` and `exclude`, or `detach()` one that is left over."
+        )
+
+
+def repeated_evaluation(optimizer: Optimizer, owner: str) -> ValueError:
+    return ValueError(
+        f"{owner} cannot constrain weights under {type(optimizer).__name__}, which evaluates the model at "
+        "unconstrained points within one step. Use an optimizer that evaluates it once, such as Adam or SGD, "
+        "or use a penalty."
+    )

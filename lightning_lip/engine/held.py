@@ -1,0 +1,76 @@
+"""The chosen weights of one model as it was last seen, and which optimizers step them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_lip.constraints.constraint import Weights
+from lightning_lip.internals import of_torch
+from lightning_lip.weights.sharding import reshard
+from lightning_lip.weights.weight import Weight
+
+
+def parameter_ids(optimizer: Optimizer) -> list[int]:
+    return [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def tensors(weights: Sequence[Weight]) -> list[Tensor]:
+    return [weight.tensor for weight in weights]
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.device, None if nn.parameter.is_lazy(tensor) else tensor.shape
+
+
+class Share(NamedTuple):
+    """What one optimizer holds."""
+
+    ids: list[int]
+    weights: Weights
+    has_newcomers: bool  # Parameters that have joined the model since it was last seen.
+
+
+class HeldWeights:
+    """It pins each weight to its parameter, and tells when the model has others."""
+
+    def __init__(self, module: nn.Module, weights: Weights) -> None:
+        for weight in weights:
+            weight.pinned = weight.tensor
+        self.weights = weights
+        self.by_identity = {id(weight.tensor): weight for weight in weights}
+        # The weights that step together are also measured together, so that their vectors stay in one tensor.
+        self.groups = [weights]
+        self._module = weakref.ref(module)
+        self._model_ids = of_torch.parameter_ids(module)
+        self._kinds = {weight: _kind(weight.tensor) for weight in weights}
+        self._shares: weakref.WeakKeyDictionary[Optimizer, Share] = weakref.WeakKeyDictionary()
+
+    def are_of_same_kind(self, weights: Weights) -> bool:
+        """Whether each has the type, device and shape that it had."""
+        return all(_kind(weight.tensor) == self._kinds[weight] for weight in weights)
+
+    def is_current(self) -> bool:
+        module = self._module()
+        if module is not None and of_torch.parameter_ids(module) != self._model_ids:
+            reshard(module)
+            if of_torch.parameter_ids(module) != self._model_ids:
+                return False
+        return self.are_of_same_kind(self.weights)
+
+    def share_of(self, optimizer: Optimizer) -> Share:
+        ids, share = parameter_ids(optimizer), self._shares.get(optimizer)
+        if share is None or share.ids != ids:
+            weights = tuple(self.by_identity[key] for key in dict.fromkeys(ids) if key in self.by_identity)
+            module = self._module()
+            joined = set() if module is None else set(of_torch.parameter_ids(module)).difference(self._model_ids)
+            share = self._shares[optimizer] = Share(ids, weights, not joined.isdisjoint(ids))
+        return share
+
+    def group(self, weights: Weights) -> None:
+        if weights and weights not in self.groups:
+            taken = set(weights)
+            others = (tuple(weight for weight in group if weight not in taken) for group in self.groups)
+            self.groups = [weights, *filter(None, others)]

@@ -1,0 +1,160 @@
+"""The optimizer steps that are under way, and what their followers do in each phase.
+
+Steps nest: a subclass calls `super().step()`, a wrapper steps the optimizer within it, and a closure's backward
+pass can step others. Only the outermost step that updates a weight acts on it.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+class Follower:
+    """Hears of the steps of the optimizers that hold its weights."""
+
+    def follows(self, optimizer: Optimizer) -> bool:
+        raise NotImplementedError
+
+    def before_closure(self, optimizer: Optimizer, *, is_disturbed: bool) -> None:
+        """`is_disturbed` says that the optimizer has evaluated the model before, or has moved its weights."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The gradients are final."""
+
+    def updating(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Surrounds the update. It is left early, and entered again, for the user's hooks in a nested step."""
+        return nullcontext()
+
+    def after_step(self, optimizer: Optimizer, *, is_complete: bool) -> None:
+        """`is_complete` is False after an exception, and within another step of this follower."""
+
+    def switching(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Surrounds `train()` and `eval()` of a schedule-free optimizer, which move its weights."""
+        return nullcontext()
+
+    def edit_count(self, optimizer: Optimizer) -> int:
+        """Grows when the optimizer changes a weight that must not be seen in mid-step."""
+        return 0
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.steps: list[Step] = []  # The innermost is last.
+
+
+_open = _Open()
+
+
+class Step:
+    """One call of `optimizer.step`, open for as long as `frame` runs."""
+
+    def __init__(self, optimizer: Optimizer, followers: Sequence[Follower], frame: FrameType | None) -> None:
+        is_repeat = any(step.optimizer is optimizer for step in _open.steps)
+        self.optimizer: Optimizer = optimizer
+        self._followers, self._frame = () if is_repeat else followers, frame
+        self._is_ready = False
+        self._update: ExitStack | None = None
+        _open.steps.append(self)
+
+    def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments to step with. Lightning's closure holds the forward pass, its hooks and gradient clipping."""
+        if args and callable(args[0]):
+            return (self._then_update(args[0]), *args[1:]), kwargs
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._then_update(kwargs["closure"])}
+        self._get_ready()
+        return args, kwargs
+
+    def _then_update(self, closure: Callable[[], Any]) -> Callable[..., Any]:
+        counts = [follower.edit_count(self.optimizer) for follower in self._followers]
+
+        def closure_then_update(*args: Any, **kwargs: Any) -> Any:
+            self._before_closure(counts)
+            loss = closure(*args, **kwargs)
+            self._after_closure()
+            return loss
+
+        return closure_then_update
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_closure(self, counts: Sequence[int]) -> None:
+        for follower, count in zip(self._followers, counts, strict=True):
+            is_disturbed = self._is_ready or follower.edit_count(self.optimizer) != count
+            follower.before_closure(self.optimizer, is_disturbed=is_disturbed)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_closure(self) -> None:
+        self._get_ready()
+        resume()
+
+    def _get_ready(self) -> None:
+        for follower in self._followers:
+            follower.before_update(self.optimizer)
+        self._is_ready = True
+
+    def _enter(self) -> None:
+        if self._is_ready and self._update is None:
+            self._update = ExitStack()
+            for follower in self._followers:
+                self._update.enter_context(follower.updating(self.optimizer))
+
+    def _leave(self, error: BaseException | None = None) -> None:
+        update, self._update = self._update, None
+        if update and error is not None:
+            update.__exit__(type(error), error, error.__traceback__)
+        elif update:
+            update.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        _open.steps.remove(self)
+        outer = [follower for step in _open.steps for follower in step._followers]
+        try:
+            self._leave(error)
+        finally:
+            for follower in self._followers:
+                follower.after_step(self.optimizer, is_complete=error is None and follower not in outer)
+
+
+def innermost(optimizer: Optimizer) -> Step | None:
+    """The innermost open step, if it is this optimizer's."""
+    return _open.steps[-1] if _open.steps and _open.steps[-1].optimizer is optimizer else None
+
+
+def depth() -> int:
+    return len(_open.steps)
+
+
+def resume() -> None:
+    """Enter the update of each step whose gradients are final."""
+    for step in _open.steps:
+        step._enter()
+
+
+def pause() -> None:
+    """Show constrained weights until `resume`."""
+    for step in reversed(_open.steps):
+        step._leave()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def unwind(to_depth: int, error: BaseException) -> None:
+    while len(_open.steps) > to_depth:
+        _open.steps[-1].close(error)
+
+
+def close_abandoned() -> None:
+    """No hook fires on an exception, so a step that only hooks have seen is closed once it is found to be over."""
+    if _open.steps:
+        running, frame = set(), inspect.currentframe()
+        while frame:
+            running.add(frame)
+            frame = frame.f_back
+        alive = sum(step._frame is None or step._frame in running for step in _open.steps)
+        running.clear()  # It holds this frame, and so would keep the callers' variables until a collection.
+        unwind(alive, RuntimeError("The optimizer's step ended with an exception."))

@@ -1,0 +1,107 @@
+"""What the monitor reads and logs, in any loop. The caller says when."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from torch import nn
+
+from lightning_lip import saved_state
+from lightning_lip.engine.attachment import attachments
+from lightning_lip.metrics.layer_spectral_norm import LayerSpectralNorm
+from lightning_lip.reporting.auditing import Auditor
+from lightning_lip.reporting.dashboard import Dashboard, Reading
+from lightning_lip.reporting.history import History, worst
+from lightning_lip.spectrum.drift import replica_drifts
+from lightning_lip.spectrum.ranks import Ranks
+from lightning_lip.weights.batch import frobenius_norms
+from lightning_lip.weights.coverage import Coverage, weight_matrices
+from lightning_lip.weights.selection import Selection
+
+# Above the rounding by which two kinds of device may differ in one product.
+_MAX_DRIFT = 1e-5
+
+
+def _clipped_share(module: nn.Module) -> float | None:
+    """The share of the module's clipped parameters that lie at the limit."""
+    ids = {id(parameter) for parameter in module.parameters()}
+    counts = [each.constraint.count_at_limit() for each in tuple(attachments) if ids & each.held.by_identity.keys()]
+    total = sum(size for _, size in counts)
+    return sum(clipped for clipped, _ in counts) / total if total else None
+
+
+class Monitoring:
+    """One run's readings. It holds no model."""
+
+    def __init__(self, selection: Selection, conv: str, auditor: Auditor | None, dashboard: Dashboard) -> None:
+        self.auditor, self.dashboard = auditor, dashboard
+        self.steps = 0  # Outside Lightning's Trainer, which counts for itself.
+        self.readings = 0
+        self._selection = selection
+        self._metric = LayerSpectralNorm(include=selection.include or None, exclude=selection.exclude, conv=conv)
+        self._metric.persistent(True)
+        self.use(Ranks())
+
+    def use(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._metric.sync_on_compute, self._metric.process_group = ranks
+
+    def watch(self, module: nn.Module) -> Coverage:
+        coverage = weight_matrices(module, self._selection)
+        self._metric._tracker.watch(coverage.weights)
+        self.dashboard.expect(weight.name for weight in coverage.weights)
+        return coverage
+
+    def release(self) -> None:
+        self._metric._tracker.sizes.release()
+        self.use(Ranks())
+
+    def read(self, module: nn.Module) -> Reading:
+        self._metric.update(module)
+        sigmas = {name: sigma.item() for name, sigma in self._metric.compute().items()}
+        weights = [weight for weight in self.watch(module).weights if weight.name in sigmas]
+        norms = frobenius_norms(weights)
+        return Reading(weights, sigmas, {name: sigma and (norms[name] / sigma) ** 2 for name, sigma in sigmas.items()})
+
+    def log(self, module: nn.Module, step: int) -> dict[str, float]:
+        """Take a reading. Returns all its keys, also those of weights that get no curve."""
+        reading = self.read(module)
+        if not reading.sigmas:  # Every chosen layer waits for its first input.
+            return {}
+        self.readings += 1
+        logarithms = (math.log10(sigma) if sigma else -math.inf for sigma in reading.sigmas.values())
+        totals = {"sigma_max": worst(reading.sigmas.values()), "log10_product": sum(logarithms)}
+        if (share := _clipped_share(module)) is not None:
+            totals["clipped_share"] = share
+        if self.ranks.are_many and (drifts := replica_drifts(self.watch(module).weights, self.ranks)):
+            totals["replica_drift"] = worst(drifts.values())
+            self.dashboard.alert(
+                "Replicas have drifted apart",
+                [name for name, drift in drifts.items() if drift > _MAX_DRIFT],
+                "has drifted apart between ranks, and its logged σ₁ is rank 0's. Look for code that changes "
+                "weights or gradients on some ranks only.",
+            )
+        totals = {f"{self.dashboard.prefix}/{name}": value for name, value in totals.items()}
+        self.dashboard.log_reading(reading, totals, step)
+        return {**self.dashboard.per_layer(reading, reading.sigmas), **totals}
+
+    def log_bounds(self, module: nn.Module, step: int) -> dict[str, float]:
+        if not (self.auditor and (bounds := self.auditor.bounds(module, self.ranks))):
+            return {}
+        prefix = self.dashboard.prefix
+        values = {f"{prefix}/lower_bound": bounds[0], f"{prefix}/upper_bound": bounds[1]}
+        self.dashboard.history._add_bounds(step, *bounds)
+        self.dashboard.log(values, step)
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"steps": self.steps, "readings": self.readings}
+        return {**self._metric.state_dict()["state"], "history": asdict(self.dashboard.history), **counts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved_state.check_version(state, "LipschitzMonitor")
+        self._metric.load_state_dict({"state": state})
+        self.dashboard.history = History(**copy.deepcopy(state["history"]))
+        self.steps, self.readings = state.get("steps", 0), state.get("readings", 0)

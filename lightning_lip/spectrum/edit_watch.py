@@ -1,0 +1,132 @@
+"""What is remembered between edits: the state to return to, the device's flags, and who keeps changing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_lip import arguments, messages
+from lightning_lip.functional.power_iteration import Estimate
+from lightning_lip.internals import of_torch
+from lightning_lip.spectrum import edits
+from lightning_lip.spectrum.normalizer import Normalizer
+from lightning_lip.weights.batch import WeightBatch, in_batches
+from lightning_lip.weights.weight import Weight
+
+# Edits in a row that are taken for training by hand.
+_STREAK = 3
+
+Names = tuple[str, ...]
+
+
+def reads_freely(batch: WeightBatch) -> bool:
+    """Whether reading a value costs no wait."""
+    return batch.layout.device.type == "cpu"
+
+
+class EditWatch:
+    """Measures normalized weights, and repairs those that are not as normalization left them."""
+
+    def __init__(self, normalizer: Normalizer) -> None:
+        self._normalizer = normalizer
+        # From before each weight's last repair. Averaged weights are often swapped in, and then out again.
+        self._earlier: dict[str, Estimate] = {}
+        self._streaks: Counter[str] = Counter()
+        self._turned_since_step: set[str] = set()
+        self._has_warned = False
+        # For batches that are repaired on their device.
+        self._flags: dict[Names, Tensor] = {}
+        self._edit_counts: dict[Names, list[int]] = {}
+        self._restless: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EditWatch, (self._normalizer,)
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._earlier.pop(name, None)
+
+    def note_step(self, batches: Sequence[WeightBatch]) -> None:
+        for batch in batches:
+            if not reads_freely(batch):
+                self._edit_counts[batch.names] = of_torch.edit_counts(batch.tensors())
+            if self._streaks:
+                for name in set(batch.names) - self._turned_since_step:
+                    del self._streaks[name]
+                self._turned_since_step.difference_update(batch.names)
+
+    def check_quickly(self, batches: Sequence[WeightBatch]) -> list[Weight]:
+        """Without a wait, so an edit on another device than the CPU is repaired but not returned."""
+        is_exact = self._normalizer.tracker.estimator.exact  # That waits at each step anyway.
+        readable = []
+        for batch in batches:
+            if is_exact or reads_freely(batch):
+                readable.append(batch)
+            else:
+                self._check_on_device(batch)
+        return self._repair(edits.edited(self._normalizer, readable), None)
+
+    def check(
+        self, batches: Sequence[WeightBatch], breaks: Callable[[list[Weight]], list[Weight]] | None = None
+    ) -> list[Weight]:
+        """Returns those that it rescaled. With `breaks`, only the edited weights that it picks are."""
+        found = [*edits.edited(self._normalizer, batches), *self._take_flagged(batches)]
+        return self._repair(list(dict.fromkeys(found)), breaks)
+
+    def _check_on_device(self, batch: WeightBatch) -> None:
+        # Iterating costs as much as several steps, so it is kept for where the host knows of an edit.
+        count = of_torch.edit_counts(batch.tensors())
+        is_suspect = self._edit_counts.get(batch.names) != count or not self._restless.isdisjoint(batch.names)
+        flags = edits.repair_on_device(self._normalizer, batch, iterate=is_suspect)
+        self._flags[batch.names] = self._flags.get(batch.names, 0) + flags
+        self._edit_counts[batch.names] = count
+
+    def _take_flagged(self, batches: Sequence[WeightBatch]) -> list[Weight]:
+        """Those that the device has repaired, perhaps only roughly."""
+        weights = {weight.name: weight for batch in batches for weight in batch.weights} if self._flags else {}
+        flagged = []
+        for names in [names for names in self._flags if not weights.keys().isdisjoint(names)]:
+            self._restless.difference_update(names)
+            for name, repairs, turns in zip(names, *self._flags.pop(names).tolist(), strict=True):
+                if repairs and name in weights:
+                    flagged.append(weights[name])
+                    self._restless.add(name)
+                    self._count_turns([weights[name]] * min(turns, _STREAK))
+        return flagged
+
+    def _repair(self, weights: list[Weight], breaks: Callable[[list[Weight]], list[Weight]] | None) -> list[Weight]:
+        if not weights:
+            return weights
+        weights = self._without_returned(weights)
+        if breaks:
+            weights = breaks(weights)
+        self._earlier.update({weight.name: self._normalizer.tracker.single(weight.name) for weight in weights})
+        turned = edits.repair(self._normalizer, weights)
+        if not breaks:
+            self._count_turns(turned)
+        return weights
+
+    def _without_returned(self, weights: list[Weight]) -> list[Weight]:
+        """A weight that is back at the values from before its last repair gets the state from then."""
+        tracker = self._normalizer.tracker
+        known = [weight for weight in weights if weight.name in self._earlier]
+        current = {weight.name: tracker.single(weight.name) for weight in known}
+        tracker.store_singles({name: self._earlier[name] for name in current})
+        others = {weight.name for weight in edits.edited(self._normalizer, in_batches(known))}
+        tracker.store_singles({name: single for name, single in current.items() if name in others})
+        self.forget(current.keys() - others)
+        return [weight for weight in weights if weight.name not in current or weight.name in others]
+
+    def _count_turns(self, weights: Sequence[Weight]) -> None:
+        names = [weight.name for weight in weights if weight.tensor.requires_grad]
+        self._streaks.update(names)
+        self._turned_since_step.update(names)
+        if not self._has_warned and (drifting := [name for name, n in self._streaks.items() if n >= _STREAK]):
+            self._has_warned = True
+            messages.warn(
+                f"{arguments.listing(drifting)} keeps changing outside any optimizer. SpectralNormalization rescales "
+                "it each time, but corrects only the gradients that an optimizer takes, so updates by hand collapse "
+                "its rank. Train it with a `torch.optim.Optimizer`. A mask does no harm. If it only follows another "
+                "network, freeze it with `requires_grad_(False)`."
+            )

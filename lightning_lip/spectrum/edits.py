@@ -1,0 +1,133 @@
+"""Finding the normalized weights that changed outside a step, by their values, and normalizing them again."""
+
+import math
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_lip.functional import sketch
+from lightning_lip.functional.numerics import full_precision_no_grad
+from lightning_lip.functional.power_iteration import Estimate, converge
+from lightning_lip.functional.spectral import with_relative_sketch
+from lightning_lip.spectrum.normalizer import Normalizer
+from lightning_lip.spectrum.ranks import Ranks
+from lightning_lip.weights.batch import OperatorBatch, WeightBatch, in_batches
+from lightning_lip.weights.weight import Weight
+
+# How closely Wv = σu must hold for state without a sketch, which may come from a device that rounds to TF32.
+_UNSKETCHED_TOLERANCE = 2e-3
+# A step that moves a sketch by this share of its length leaves the warm start of little use.
+_JUMP = 0.9
+
+
+class Reading(NamedTuple):
+    """A batch's sketches beside those that normalization left, (L, N), and which of them differ, (L,)."""
+
+    now: Tensor
+    then: Tensor
+    is_edited: Tensor
+
+
+def _tolerance(batch: WeightBatch) -> float:
+    layout = batch.layout
+    is_convolution = isinstance(batch, OperatorBatch)
+    return sketch.sketch_tolerance(layout.rows, layout.dtype, layout.device, is_convolution=is_convolution)
+
+
+def _top_images(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:
+    """Wv now, and as normalization left it, (L, M)."""
+    estimate, factors = normalizer.latest(batch)
+    return batch.matrices().right(estimate.v[:, None])[:, 0], estimate.u * factors.norms[:, None]
+
+
+def read(normalizer: Normalizer, batch: WeightBatch) -> Reading:
+    """One pass over the weights. A weight with NaN counts as unchanged, since no factor could mend it."""
+    estimate, factors = normalizer.latest(batch)
+    now = batch.sketches()
+    if estimate.sketch is None:  # The first checkpoints hold none, but their vectors tell nearly as much.
+        is_edited = sketch.lengths(torch.sub(*_top_images(normalizer, batch))) > _UNSKETCHED_TOLERANCE * factors.norms
+        relative = torch.where(is_edited[:, None], 0.0, now / factors.norms[:, None]).nan_to_num_(0.0, 0.0, 0.0)
+        normalizer.tracker.store(batch, estimate._replace(sketch=relative))
+        return Reading(now, relative * factors.norms[:, None], is_edited)
+    then = estimate.sketch * factors.norms[:, None]
+    # A sketch is about as long as ‖W‖_F, unless its few entries happen to cancel.
+    return Reading(now, then, sketch.lengths(now - then) > _tolerance(batch) * (sketch.lengths(then) + factors.norms))
+
+
+def edited(normalizer: Normalizer, batches: Sequence[WeightBatch]) -> list[Weight]:
+    """This waits for the host."""
+    found: list[Weight] = []
+    for batch in batches:
+        with full_precision_no_grad(batch.layout.device):
+            found += compress(batch.weights, read(normalizer, batch).is_edited.tolist())
+    return found
+
+
+def _judge(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:
+    """Whether each edit is small, and whether it is more than a rescaling.
+
+    A narrow weight's sketch says little, so Wv counts too. Each counts by its number of entries.
+    """
+    reading, norms = read(normalizer, batch), normalizer.latest(batch)[1].norms
+    rows, columns = torch.tensor(batch.layout.shapes, dtype=norms.dtype, device=norms.device).sqrt().unbind(1)
+    lengths = sketch.lengths(reading.then)
+    shares = torch.where(lengths > 0, columns / lengths.maximum(norms), 0.0)[:, None], (rows / norms)[:, None]
+    now, then = (
+        torch.cat([sketches * shares[0], images * shares[1]], dim=1)
+        for sketches, images in zip(reading[:2], _top_images(normalizer, batch), strict=True)
+    )
+    return sketch.is_alike(now, then), sketch.turn(now, then) > 2 * _tolerance(batch)
+
+
+def repair(normalizer: Normalizer, weights: Sequence[Weight]) -> list[Weight]:
+    """A small edit keeps the carried scale, and a large one restarts it. Returns those that a small edit turned.
+
+    Replicas do not talk here: an edit may have reached only one of them.
+    """
+    kept: list[Weight] = []
+    turned: list[Weight] = []
+    for batch in in_batches(weights):
+        with full_precision_no_grad(batch.layout.device):
+            is_small, is_turned = _judge(normalizer, batch)
+            kept += compress(batch.weights, is_small.tolist())
+            turned += compress(batch.weights, (is_small & is_turned).tolist())
+    normalizer.renew(in_batches(kept), Ranks())
+    normalizer.restart(in_batches(sorted(set(weights) - set(kept), key=lambda weight: weight.name)), Ranks())
+    return turned
+
+
+def repair_on_device(normalizer: Normalizer, batch: WeightBatch, *, iterate: bool) -> Tensor:
+    """The same without reading a value. Returns flags (2, L): the edited weights, and those that were turned.
+
+    Without `iterate`, σ₁ is taken to have grown as the sketch has, which is exact for a rescaling.
+    """
+    with full_precision_no_grad(batch.layout.device):
+        now, then, is_edited = read(normalizer, batch)
+        earlier, before = normalizer.latest(batch)
+        if iterate:
+            measured = converge(batch.matrices(), earlier.block, batch.probe, may_wait=False)
+        else:
+            growth = (sketch.lengths(now) / sketch.lengths(then)).nan_to_num_(1.0, 1.0)
+            measured = earlier._replace(sigma=before.norms * growth, sketch=now)
+        is_small = sketch.is_alike(now, then)
+        carried = torch.where(is_small, before.scales, 1.0)
+        fresh = with_relative_sketch(measured)._replace(sigma=measured.sigma * carried).tensors()
+        merged = {
+            field: torch.where(is_edited.view(-1, *[1] * (old.ndim - 1)), fresh[field], old)
+            for field, old in earlier.tensors().items()
+        }
+        normalizer.tracker.store(batch, Estimate(**merged))
+        # Most factors are 1, and those weights may be part of a live graph.
+        batch.multiply_(torch.where(is_edited, carried / normalizer.latest(batch)[1].divisors, 1.0), unseen=True)
+        return torch.stack([is_edited, is_edited & is_small & (sketch.turn(now, then) > 2 * _tolerance(batch))])
+
+
+def has_jumped(before: Estimate, after: Estimate) -> bool:
+    """Whether a step, or an edit that hid within one, has made some weight anew. This waits for the host."""
+    if before.sketch is None or after.sketch is None:
+        return False
+    moves, lengths = sketch.lengths(after.sketch - before.sketch).tolist(), sketch.lengths(before.sketch).tolist()
+    return any(math.inf > move > _JUMP * max(length, 1.0) for move, length in zip(moves, lengths, strict=True))
