@@ -1,20 +1,22 @@
 """A model, data and components that give the same training on any number of ranks."""
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_lip import GradientPenalty, LipschitzMixin, SpectralNormalization, SpectralPenalty, WeightClipping
-from tests.helpers import make_trainer
+from tests.distributed.launch import assert_identical
+from tests.helpers import make_trainer, svd_sigma, watch_forwards
 
 BATCH = 12
 
 
-def network():
+def network(seed=0):
     """Its sides divide by neither 2 nor 3, and the last layer leaves some ranks an empty shard."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     images = [nn.Conv1d(2, 7, 3, padding=1), nn.Tanh(), nn.ConvTranspose1d(7, 5, 2), nn.Flatten()]
     return nn.Sequential(*images, nn.Linear(35, 23), nn.Tanh(), nn.Linear(23, 1)).double()
 
@@ -70,6 +72,17 @@ def trainer(ranks, *callbacks, **options):
     return make_trainer(*callbacks, accelerator="cpu", devices=ranks, **{**defaults, **options})
 
 
+CONSTRAINTS = {"clipping": lambda: WeightClipping(0.1), "normalize": SpectralNormalization}
+
+
+def assert_holds(name, weight):
+    """Each test's weight would exceed the limit by itself, so it must lie at the limit."""
+    if name == "clipping":
+        assert weight.abs().max().item() == 0.1
+    else:
+        assert svd_sigma(weight) == pytest.approx(1, rel=1e-3)
+
+
 # The callbacks, and the model's arguments.
 SET_UPS = {
     "clipping": lambda: ([WeightClipping(0.1)], {}),
@@ -90,3 +103,39 @@ def train(name, ranks=1, *others, model_class=Model, ckpt_path=None, **options):
     model, fitter = model_class(**arguments), trainer(ranks, *callbacks, *others, **options)
     fitter.fit(model, ckpt_path=ckpt_path)
     return model, fitter
+
+
+class Editor(L.Callback):
+    """Multiplies a weight by 5: after a batch, before one, and just before a checkpoint."""
+
+    def __init__(self, path):
+        self.path = path
+
+    @torch.no_grad()
+    def on_train_batch_start(self, fitter, model, batch, index):
+        if index == 4:
+            model.net[4].weight.mul_(5)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, fitter, model, outputs, batch, index):
+        if index in (1, 6):
+            model.net[4].weight.mul_(5)
+        if index == 6:
+            fitter.save_checkpoint(self.path)
+
+
+def train_with_edits(name, ranks=1, model_class=Model, **options):
+    """The edited weight as each forward pass saw it, and the checkpoint's weights."""
+    model, path = model_class(), f"edited_{name}.ckpt"
+    seen = watch_forwards(model.net[4], lambda layer: layer.weight.detach().clone())
+    trainer(ranks, CONSTRAINTS[name](), Editor(path), **options).fit(model)
+    return seen, torch.load(path)["state_dict"]
+
+
+def assert_edits_were_undone(name, results):
+    assert_identical(results)
+    seen, saved = results[0]
+    assert len(seen) == 10
+    for weight in (*seen, saved["net.4.weight"]):
+        assert_holds(name, weight)
+    torch.testing.assert_close(results[0], train_with_edits(name), rtol=0, atol=1e-9)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import wandb
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MetricCollection
@@ -26,7 +26,7 @@ from lightning_lip import (
 )
 from recipes.benchmarks.traffic import Wiretap
 from tests.distributed.launch import run_scenarios, save
-from tests.distributed.models import SET_UPS, Model, train, trainer
+from tests.distributed.models import CONSTRAINTS, SET_UPS, Model, train, train_with_edits, trainer
 from tests.helpers import AtBatch, mlp, svd_sigmas, watch_forwards
 
 
@@ -54,7 +54,7 @@ class Diverse(Model):
 
     def on_train_end(self):
         states = [part.state_dict()["estimates"] for part in (self.normalization, self.watcher, self.penalties[1])]
-        save(self.name, self.trainer, {"weights": self.state_dict(), "states": states, "u": self.metric.u})
+        save(self.name, {"weights": self.state_dict(), "states": states, "u": self.metric.u})
 
 
 def identical(ranks, strategy="ddp"):
@@ -74,7 +74,8 @@ def disturbed(ranks):
                 for u in (*model.normalization.u.values(), *model.metric.u.values()):
                     u.normal_()
                 # Stands for a kernel that is not deterministic.
-                for batch in model.normalization._run.batches(tuple(model.normalization._run.weights)):
+                scope = model.normalization._engine.constraint.scope
+                for batch in scope.batches(scope.weights):
                     batch.inner_products = lambda others, exact=batch.inner_products: exact(others) * 1.001
                     model.normalization._tracker.latest(batch).v.mul_(1.001)
 
@@ -83,8 +84,7 @@ def disturbed(ranks):
 
 def equal(ranks):
     for name in SET_UPS:
-        model, fitter = train(name, ranks)
-        save(f"equal_{name}", fitter, model.state_dict())
+        save(f"equal_{name}", train(name, ranks)[0].state_dict())
 
 
 def interpolation(ranks):
@@ -94,7 +94,7 @@ def interpolation(ranks):
     model.net.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
     fitter = trainer(ranks)
     fitter.fit(model)
-    save("interpolation", fitter, seen[0])
+    save("interpolation", seen[0])
 
 
 def traffic(ranks):
@@ -117,7 +117,7 @@ def traffic(ranks):
             fitter = trainer(ranks, tap, *callbacks)
             fitter.fit(Model(penalties, net=net, batches=6))
             counts[depth, name] = len(tap.collectives)
-    save("traffic", fitter, counts)
+    save("traffic", counts)
 
 
 def metric(ranks):
@@ -141,7 +141,7 @@ def metric(ranks):
     results["global"] = empirical.compute(), certified.compute()
     monitor = LipschitzMonitor(example_input=(1, 2, 6))
     results["bounds"] = {k: v for k, v in train("clipping", ranks, monitor)[1].callback_metrics.items() if "bound" in k}
-    save("metric", fitter, results)
+    save("metric", results)
 
 
 def drift(ranks):
@@ -158,7 +158,7 @@ def drift(ranks):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fitter.fit(Model(batches=4))
-    save("drift", fitter, (readings, [str(warning.message) for warning in caught if "drifted" in str(warning.message)]))
+    save("drift", (readings, [str(warning.message) for warning in caught if "drifted" in str(warning.message)]))
 
 
 def sizes(ranks):
@@ -170,7 +170,7 @@ def sizes(ranks):
     seen = watch_forwards(model.net[1], lambda _: callback.state_dict()["estimates"]["net.0.weight"]["input_size"])
     fitter = trainer(ranks, callback)
     fitter.fit(model)
-    save("sizes", fitter, (seen, model.state_dict()))
+    save("sizes", (seen, model.state_dict()))
 
 
 def everyday(ranks):
@@ -184,7 +184,20 @@ def everyday(ranks):
     wandb.finish()
     if fitter.is_global_zero:
         trainer(1, SpectralNormalization(), LipschitzMonitor(), limit_val_batches=1).validate(model, verbose=False)
-    save("everyday", fitter, fitter.current_epoch)
+    save("everyday", fitter.current_epoch)
+
+
+def one_logger(ranks):
+    for name, make in CONSTRAINTS.items():
+        logger = TensorBoardLogger("board", name, version=0) if os.environ["RANK"] == "0" else False
+        model, monitor = Model(), LipschitzMonitor(every_n_batches=3, panels=True, every_n_epochs=2)
+        trainer(ranks, make(), monitor, logger=logger, max_epochs=2).fit(model)
+        save(f"one_logger_{name}", model.state_dict())
+
+
+def edited(ranks):
+    for name in CONSTRAINTS:
+        save(f"edited_{name}", train_with_edits(name, ranks))
 
 
 def dies(ranks):
@@ -197,8 +210,7 @@ def dies(ranks):
 
 
 def resumes(ranks):
-    model, fitter = train("normalize", ranks, ckpt_path="latest.ckpt", max_epochs=2)
-    save("resumes", fitter, model.state_dict())
+    save("resumes", train("normalize", ranks, ckpt_path="latest.ckpt", max_epochs=2)[0].state_dict())
 
 
 if __name__ == "__main__":

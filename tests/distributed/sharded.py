@@ -15,8 +15,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from lightning_lip import LayerSpectralNorm, LipschitzMonitor, SpectralNormalization, SpectralPenalty
 from recipes.benchmarks.traffic import Wiretap
 from tests.distributed.launch import run_scenarios, save
-from tests.distributed.models import Model, train, trainer
-from tests.helpers import AtBatch, mlp
+from tests.distributed.models import CONSTRAINTS, Model, train, train_with_edits, trainer
+from tests.helpers import AtBatch, mlp, svd_sigma
 
 SUPPORTED = ["clipping", "normalize", "cap", "spectral"]
 REFUSED = ["exact", "operator", "gradient"]
@@ -101,7 +101,7 @@ def equal(ranks, model_class=Sharded):
     for name in SUPPORTED:
         others = lower_the_limit(), LipschitzMonitor(every_n_batches=5)
         model, fitter = train(name, ranks, *others, model_class=model_class, strategy=strategy(ranks), **VALIDATING)
-        save(f"{model_class.__name__}_{name}", fitter, (gathered(model), readings_of(fitter)))
+        save(f"{model_class.__name__}_{name}", (gathered(model), readings_of(fitter)))
 
 
 def hybrid(ranks):
@@ -116,7 +116,7 @@ def tensor_parallel(ranks):
     model = perceptron(TensorParallel)
     fitter = trainer(ranks, SpectralNormalization(include=["net.0", "net.2"]), strategy=strategy(ranks))
     fitter.fit(model)
-    save("tensor_parallel", fitter, gathered(model))
+    save("tensor_parallel", gathered(model))
 
 
 def measured(model):
@@ -129,7 +129,7 @@ def packed(ranks):
         for name in SUPPORTED:
             options = {"model_class": partial(Packed, axis), "strategy": strategy(ranks)}
             model, fitter = train(name, ranks, LipschitzMonitor(every_n_batches=5), **options)
-            save(f"packed_{axis}_{name}", fitter, (gathered(model), readings_of(fitter), measured(model)))
+            save(f"packed_{axis}_{name}", (gathered(model), readings_of(fitter), measured(model)))
 
 
 def resumes(ranks):
@@ -139,10 +139,10 @@ def resumes(ranks):
             "normalize", ranks, model_class=Sharded, strategy=strategy(ranks, save_distributed_checkpoint=distributed)
         )[1]
         first.save_checkpoint(path)
-        model, fitter = train(
+        model, _ = train(
             "normalize", ranks, model_class=Sharded, strategy=strategy(ranks), ckpt_path=path, max_epochs=2
         )
-        save(f"resumes_{distributed}", fitter, gathered(model))
+        save(f"resumes_{distributed}", gathered(model))
 
 
 def traffic(ranks):
@@ -154,22 +154,33 @@ def traffic(ranks):
             fitter = trainer(ranks, tap, *callbacks, strategy=strategy(ranks))
             fitter.fit(Sharded(penalties, net=mlp(*[300] * (depth + 1), 1), shape=(300,), batches=6))
             seen[depth, name] = tap.collectives
-    save("traffic", fitter, seen)
+    save("traffic", seen)
 
 
 def interrupted(ranks):
-    def fail(*_):
-        raise RuntimeError("in mid-step")
-
     class Failing(Sharded):
-        def on_train_batch_start(self, _, index):
-            if index == 5:
-                self.optimizers(use_pl_optimizer=False).register_step_post_hook(fail)
+        def configure_optimizers(model):
+            class Interrupted(torch.optim.SGD):
+                def step(self, closure):
+                    loss = super().step(closure)
+                    if model.global_step == 5:
+                        at_failure.append(svd_sigma(model.net[4].weight.full_tensor()))
+                        raise RuntimeError("in mid-step")
+                    return loss
 
+            return Interrupted(model.parameters(), lr=0.02, momentum=0.9)
+
+    at_failure = []
     model, fitter = Failing(), trainer(ranks, SpectralNormalization(0.1), strategy=strategy(ranks))
     with contextlib.suppress(RuntimeError):
         fitter.fit(model)
-    save("interrupted", fitter, (fitter.global_step, gathered(model)))
+    save("interrupted", (fitter.global_step, at_failure, gathered(model)))
+
+
+def edited(ranks):
+    for name in CONSTRAINTS:
+        options = {"model_class": Sharded, "strategy": strategy(ranks, save_distributed_checkpoint=False)}
+        save(f"edited_{name}", train_with_edits(name, ranks, **options))
 
 
 def refusals(ranks):
@@ -200,7 +211,7 @@ def refusals(ranks):
             LayerSpectralNorm().update(layer)
         except ValueError as error:
             messages[name] = str(error)
-    save("refusals", train("clipping", ranks)[1], messages)
+    save("refusals", messages)
 
 
 if __name__ == "__main__":

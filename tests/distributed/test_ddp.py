@@ -1,20 +1,23 @@
 """Real ranks under DDP. The scenarios are in `replicated.py`."""
 
+import signal
+
 import pytest
 import torch
 from lightning.pytorch import strategies
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
 from lightning_lip import LipschitzMonitor, SpectralNormalization, WeightClipping
 from tests import wandb_files
-from tests.distributed.launch import Job, finish, free_port, start
-from tests.distributed.models import SET_UPS, Model, train, trainer
+from tests.distributed.launch import Job, assert_identical, describe, free_port, run_together
+from tests.distributed.models import CONSTRAINTS, SET_UPS, Model, assert_edits_were_undone, train, trainer
 
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     scenarios = ["identical", "equal", "disturbed", "interpolation", "traffic", "sizes", "everyday"]
-    return Job("replicated", 2, scenarios, tmp_path_factory.mktemp("two"))
+    return Job("replicated", 2, [*scenarios, "one_logger", "edited"], tmp_path_factory.mktemp("two"))
 
 
 @pytest.fixture(scope="module")
@@ -27,11 +30,6 @@ def job(request):
     return request.getfixturevalue(request.param)
 
 
-def assert_identical(results):
-    for other in results[1:]:
-        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("manual", [False, True])
 def test_replicas_are_bit_identical_after_200_steps(job, manual):
     results = job[f"identical_{manual}"]
@@ -41,7 +39,7 @@ def test_replicas_are_bit_identical_after_200_steps(job, manual):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_so_they_are_under_ddp_spawn(ranks, tmp_path):
-    job = Job("replicated", ranks, ["spawned"], tmp_path)
+    job = Job("replicated", ranks, ["spawned"], tmp_path, spawns=True)
     assert_identical(job["identical_False"])
     assert_identical(job["identical_True"])
 
@@ -115,8 +113,25 @@ def test_uneven_batches_and_early_stopping_end_and_one_rank_writes_to_wandb(two)
     assert [row["trainer/global_step"] for row in rows] == list(range(6))
 
 
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_panels_need_a_logger_on_the_first_rank_only(two, name):
+    results = two[f"one_logger_{name}"]
+    assert_identical(results)
+    torch.testing.assert_close(results[0], train(name, max_epochs=2)[0].state_dict(), rtol=0, atol=1e-9)
+    events = EventAccumulator(str(two.directory / "board" / name / "version_0")).Reload()
+    assert events.Tags()["images"] == ["lipschitz/heat_map"]
+    assert events.Histograms("lipschitz/weights/net/4/weight")[-1].histogram_value.num == 23 * 35
+
+
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_a_callbacks_edit_reaches_no_forward_pass_and_no_checkpoint(two, name):
+    assert_edits_were_undone(name, two[f"edited_{name}"])
+
+
 def test_a_dead_rank_ends_the_job_and_its_checkpoint_resumes_on_one_rank_and_on_three(tmp_path):
-    assert Job("replicated", 2, ["dies"], tmp_path).code != 0
+    survivor, victim = Job("replicated", 2, ["dies"], tmp_path).codes
+    assert survivor != 0
+    assert victim == -signal.SIGKILL
     unbroken = train("normalize", max_epochs=2)[0].state_dict()
     assert torch.load("latest.ckpt")["global_step"] == 10
     on_one = train("normalize", ckpt_path="latest.ckpt", max_epochs=2)[0].state_dict()
@@ -128,13 +143,10 @@ def test_two_nodes_run_the_main_recipe_under_torchrun(tmp_path):
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     recipe = ["-m", "recipes.wgan", "--trainer.num_nodes=2", "--trainer.devices=1", "--trainer.accelerator=cpu"]
     short = ["--trainer.max_epochs=1", "--data.batches_per_epoch=20"]
-    nodes = [
-        start("-m", "torch.distributed.run", *meeting, f"--node-rank={n}", *recipe, *short, cwd=tmp_path)
-        for n in (0, 1)
-    ]
-    (first, output), (second, _) = map(finish, nodes)
-    assert (first, second) == (0, 0), output
-    assert "critic.0.weight" in output
+    nodes = [(["-m", "torch.distributed.run", *meeting, f"--node-rank={n}", *recipe, *short], {}) for n in (0, 1)]
+    codes, outputs = run_together(nodes, tmp_path)
+    assert codes == [0, 0], describe(codes, outputs)
+    assert "critic.0.weight" in outputs[0]
     readings = [row for row in wandb_files.history(tmp_path) if "lipschitz/sigma_max" in row]
     assert [row["lipschitz/replica_drift"] for row in readings] == [0]
 

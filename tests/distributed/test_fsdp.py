@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -17,14 +18,14 @@ from lightning_lip import LipschitzMonitor, SpectralNormalization
 from lightning_lip.weights.sharding import held_spans
 from tests.distributed import sharded
 from tests.distributed.launch import Job
-from tests.distributed.models import Model, train, trainer
+from tests.distributed.models import CONSTRAINTS, Model, assert_edits_were_undone, train, trainer
 from tests.helpers import svd_sigma, svd_sigmas
 
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     scenarios = ["equal", "hybrid", "tensor_parallel", "packed", "resumes", "traffic", "interrupted", "refusals"]
-    return Job("sharded", 2, scenarios, tmp_path_factory.mktemp("two"))
+    return Job("sharded", 2, [*scenarios, "edited"], tmp_path_factory.mktemp("two"))
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,8 @@ def test_fsdp2_over_tensor_parallelism_holds_the_spans_that_we_say(shape):
                 assert torch.equal(layer.weight.to_local(), whole), (rank, placement, rows)
         finally:
             dist.destroy_process_group()
+            # The ranks' meshes compare equal, so torch's cache would give the next rank's tensors this rank's mesh.
+            _clear_sharding_prop_cache()
 
 
 @pytest.mark.parametrize("distributed", [True, False])
@@ -88,13 +91,20 @@ def test_collectives_do_not_grow_with_the_layers_and_gather_no_weight(two):
     for depth in (2, 12):
         added = Counter(seen[depth, "all"]) - Counter(seen[depth, "plain"])
         names = Counter(name for name, _ in added.elements())
-        assert names == {"gloo:all_reduce": 3 + 2, "gloo:broadcast": 2 + 1}
+        # The last all-reduce measures the normalized weights before the forward pass.
+        assert names == {"gloo:all_reduce": 3 + 2 + 1, "gloo:broadcast": 2 + 1}
         assert 0 < max(size for _, size in added) < 300 * 300
 
 
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_a_callbacks_edit_reaches_no_forward_pass_and_no_checkpoint(two, name):
+    assert_edits_were_undone(name, two[f"edited_{name}"])
+
+
 def test_an_interrupted_step_leaves_the_weights_near_the_target(two):
-    step, weights = two["interrupted"][0]
+    step, (raw_sigma,), weights = two["interrupted"][0]
     assert step == 5
+    assert raw_sigma > 0.5  # So the failure came while the model held the raw weights.
     assert svd_sigma(weights["net.4.weight"]) == pytest.approx(0.1, rel=0.02)
 
 
