@@ -1,0 +1,89 @@
+"""Real ranks in plain loops, Fabric and Hugging Face's Trainer. The scenarios are in `loops.py`."""
+
+import math
+
+import pytest
+import torch
+
+from tests.distributed.launch import Job, assert_identical
+from tests.distributed.loops import STEPS, alone, batches, fit_with_edit
+from tests.distributed.models import CONSTRAINTS, assert_holds, network
+from tests.helpers import svd_sigmas
+
+REPLICATED = ["ddp", "accumulating", "zero", "monitored", "drifting", "fabric", "hugging_face"]
+SHARDED = ["fsdp", "fsdp_edit", "fsdp_resume", "fsdp_monitor"]
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    return Job("loops", 2, ["independent", "one_rank_group", *SHARDED, *REPLICATED], tmp_path_factory.mktemp("two"))
+
+
+@pytest.fixture(params=CONSTRAINTS)
+def name(request):
+    return request.param
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        *("ddp_first", "ddp_enforcing", "ddp_wrapper", "accumulating", "zero", "monitor_one", "monitor_world"),
+        *("fsdp_first", "fsdp_sharded", "fsdp_resume", "fsdp_monitor"),
+        *("fabric", "transformers", "transformers_resume"),
+    ],
+)
+def test_equals_one_process_on_the_whole_batch(two, way, name):
+    results = two[f"{way}_{name}"]
+    assert_identical(results)
+    assert_equal(results[0], alone(name, batches()))
+    assert_holds(name, results[0]["4.weight"])
+
+
+def test_enforce_mends_an_edit_of_one_shard(two, name):
+    results = two[f"fsdp_edit_{name}"]
+    assert_identical(results)
+    assert_holds(name, results[0][0]["4.weight"])
+    assert_equal(results[0], fit_with_edit(name, network(), batches(), lambda weight: weight.chunk(2)[1]))
+
+
+@pytest.mark.parametrize("enforces", [False, True])
+@pytest.mark.parametrize("seeds", ["same", "own"])
+def test_ranks_without_ddp_each_train_as_if_alone(two, seeds, enforces, name):
+    for rank, weights in enumerate(two[f"independent_{seeds}_{enforces}_{name}"]):
+        assert_equal(weights, alone(name, batches(rank)[: STEPS - 2 * rank], seed=rank * (seeds == "own")))
+
+
+def test_a_group_of_one_rank_trains_without_the_other(two, name):
+    assert_equal(two[f"one_rank_group_{name}"], [alone(name, batches()), None])
+
+
+@pytest.mark.parametrize("way", ["fsdp_monitor", "monitor_one", "monitor_world", "transformers", "transformers_resume"])
+def test_the_monitors_keys_match_an_svd(two, way, name):
+    net = network()
+    net.load_state_dict(two[f"{way}_{name}"][0])
+    sigmas, prefix = svd_sigmas(net), "net/" * way.startswith("transformers")
+    expected = {"sigma_max": max(sigmas.values())}
+    for weight, sigma in sigmas.items():
+        key = prefix + weight.replace(".", "/")
+        expected[f"sigma/{key}"] = sigma
+        expected[f"stable_rank/{key}"] = (net.get_parameter(weight).norm().item() / sigma) ** 2
+    for rows in two[f"{way}_{name}_rows"][: 1 if way == "monitor_one" else 2]:
+        assert len(rows) == 2
+        assert {key: rows[-1][f"lipschitz/{key}"] for key in expected} == pytest.approx(expected, rel=1e-3)
+        assert rows[-1]["lipschitz/log10_product"] == pytest.approx(sum(map(math.log10, sigmas.values())), abs=1e-3)
+
+
+def test_only_a_monitor_with_a_group_compares_the_replicas(two, name):
+    assert not any("lipschitz/replica_drift" in row for row in two[f"monitor_one_{name}_rows"][0])
+    results = two[f"monitor_world_{name}_rows"]
+    assert_identical(results)
+    assert [row["lipschitz/replica_drift"] for row in results[0]] == [0, 0]
+
+
+def test_it_then_reports_replicas_that_differ(two):
+    for (row,) in two["drifting"]:
+        assert row["lipschitz/replica_drift"] == pytest.approx(0.01, rel=0.02)
