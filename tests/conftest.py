@@ -4,6 +4,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from tests.callbacks.cases import CASES
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", MPLBACKEND="Agg")
 torch.set_num_threads(1)
 
@@ -14,3 +16,8 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     with patch.dict(os.environ):  # `seed_everything` sets a variable that would reseed the ranks of later tests.
         yield
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]

@@ -6,6 +6,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader, TensorDataset
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -183,3 +184,36 @@ def dense_matrix(layer, shape, weight=None):
 def dense_norm(layer, shape, weight=None, p=2):
     with torch.no_grad():
         return torch.linalg.matrix_norm(dense_matrix(layer, shape, weight).double(), p).item()
+
+
+class Normalized(nn.Module):
+    """Under `register_parametrization`, what spectral normalization must equal."""
+
+    def forward(self, weight):
+        return weight / torch.linalg.matrix_norm(weight, 2)
+
+
+def parametrized(net):
+    for layer in net[::2]:
+        parametrize.register_parametrization(layer, "weight", Normalized())
+    return net
+
+
+def assert_same_layers(net, reference, tolerance=1e-8):
+    for ours, theirs in zip(net[::2], reference[::2], strict=True):
+        torch.testing.assert_close((ours.weight, ours.bias), (theirs.weight, theirs.bias), rtol=0, atol=tolerance)
+
+
+def doubles(batches=5):
+    return make_loader(batches=batches, dtype=torch.float64)
+
+
+def backward(net, batch):
+    F.mse_loss(net(batch[0]), batch[1]).backward()
+
+
+def train_plainly(net, optimizer, batches):
+    for batch in batches:
+        optimizer.zero_grad()
+        backward(net, batch)
+        optimizer.step()

@@ -17,13 +17,14 @@ class WrappedMethod:
         functools.update_wrapper(self, inner or getattr(type(owner), name))  # Schedulers mark `step`.
         self._owner, self._name, self._inner = weakref.ref(owner), name, inner
         self._around: Around | None = around
+        self._kept: Any = None
         vars(owner)[name] = self
 
     @classmethod
     def once(cls, owner: Any, name: str, around: Around) -> None:
-        """Wrap it for good, unless this `around` already does."""
+        """Wrap it for good, unless this `around` already does. Such a wrapper holds its object, as a method does."""
         if getattr(vars(owner).get(name), "_around", None) != around:
-            cls(owner, name, around)
+            cls(owner, name, around)._kept = owner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any = self._owner()

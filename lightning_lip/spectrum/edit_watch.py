@@ -1,23 +1,19 @@
-"""What is remembered between edits: the state to return to, the device's flags, and who keeps changing."""
+"""What is remembered between edits: the state to return to, and which weights keep changing."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from lightning_lip import arguments, messages
 from lightning_lip.functional.power_iteration import Estimate
-from lightning_lip.internals import of_torch
 from lightning_lip.spectrum import edits
+from lightning_lip.spectrum.device_watch import DeviceWatch
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.weights.batch import WeightBatch, in_batches
 from lightning_lip.weights.weight import Weight
 
 # Edits in a row that are taken for training by hand.
 _STREAK = 3
-
-Names = tuple[str, ...]
 
 
 def reads_freely(batch: WeightBatch) -> bool:
@@ -35,10 +31,7 @@ class EditWatch:
         self._streaks: Counter[str] = Counter()
         self._turned_since_step: set[str] = set()
         self._has_warned = False
-        # For batches that are repaired on their device.
-        self._flags: dict[Names, Tensor] = {}
-        self._edit_counts: dict[Names, list[int]] = {}
-        self._restless: set[str] = set()
+        self._on_device = DeviceWatch(normalizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EditWatch, (self._normalizer,)
@@ -50,7 +43,7 @@ class EditWatch:
     def note_step(self, batches: Sequence[WeightBatch]) -> None:
         for batch in batches:
             if not reads_freely(batch):
-                self._edit_counts[batch.names] = of_torch.edit_counts(batch.tensors())
+                self._on_device.note_step(batch)
             if self._streaks:
                 for name in set(batch.names) - self._turned_since_step:
                     del self._streaks[name]
@@ -64,36 +57,17 @@ class EditWatch:
             if is_exact or reads_freely(batch):
                 readable.append(batch)
             else:
-                self._check_on_device(batch)
+                self._on_device.check(batch)
         return self._repair(edits.edited(self._normalizer, readable), None)
 
     def check(
         self, batches: Sequence[WeightBatch], breaks: Callable[[list[Weight]], list[Weight]] | None = None
     ) -> list[Weight]:
         """Returns those that it rescaled. With `breaks`, only the edited weights that it picks are."""
-        found = [*edits.edited(self._normalizer, batches), *self._take_flagged(batches)]
+        flagged = self._on_device.take_flagged(batches)
+        self._count_turns([weight for weight, turns in flagged.items() for _ in range(min(turns, _STREAK))])
+        found = [*edits.edited(self._normalizer, batches), *flagged]
         return self._repair(list(dict.fromkeys(found)), breaks)
-
-    def _check_on_device(self, batch: WeightBatch) -> None:
-        # Iterating costs as much as several steps, so it is kept for where the host knows of an edit.
-        count = of_torch.edit_counts(batch.tensors())
-        is_suspect = self._edit_counts.get(batch.names) != count or not self._restless.isdisjoint(batch.names)
-        flags = edits.repair_on_device(self._normalizer, batch, iterate=is_suspect)
-        self._flags[batch.names] = self._flags.get(batch.names, 0) + flags
-        self._edit_counts[batch.names] = count
-
-    def _take_flagged(self, batches: Sequence[WeightBatch]) -> list[Weight]:
-        """Those that the device has repaired, perhaps only roughly."""
-        weights = {weight.name: weight for batch in batches for weight in batch.weights} if self._flags else {}
-        flagged = []
-        for names in [names for names in self._flags if not weights.keys().isdisjoint(names)]:
-            self._restless.difference_update(names)
-            for name, repairs, turns in zip(names, *self._flags.pop(names).tolist(), strict=True):
-                if repairs and name in weights:
-                    flagged.append(weights[name])
-                    self._restless.add(name)
-                    self._count_turns([weights[name]] * min(turns, _STREAK))
-        return flagged
 
     def _repair(self, weights: list[Weight], breaks: Callable[[list[Weight]], list[Weight]] | None) -> list[Weight]:
         if not weights:

@@ -100,7 +100,7 @@ def repair(normalizer: Normalizer, weights: Sequence[Weight]) -> list[Weight]:
 
 
 def repair_on_device(normalizer: Normalizer, batch: WeightBatch, *, iterate: bool) -> Tensor:
-    """The same without reading a value. Returns flags (2, L): the edited weights, and those that were turned.
+    """The same without reading a value. Returns flags (3, L): edited, more than rescaled, and that by a small edit.
 
     Without `iterate`, σ₁ is taken to have grown as the sketch has, which is exact for a rescaling.
     """
@@ -122,7 +122,8 @@ def repair_on_device(normalizer: Normalizer, batch: WeightBatch, *, iterate: boo
         normalizer.tracker.store(batch, Estimate(**merged))
         # Most factors are 1, and those weights may be part of a live graph.
         batch.multiply_(torch.where(is_edited, carried / normalizer.latest(batch)[1].divisors, 1.0), unseen=True)
-        return torch.stack([is_edited, is_edited & is_small & (sketch.turn(now, then) > 2 * _tolerance(batch))])
+        is_turned = is_edited & ~(sketch.turn(now, then) <= 2 * _tolerance(batch))
+        return torch.stack([is_edited, is_turned, is_turned & is_small])
 
 
 def has_jumped(before: Estimate, after: Estimate) -> bool:

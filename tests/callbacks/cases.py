@@ -1,28 +1,49 @@
-"""The two constraints, in a form that one test can run for both."""
+"""The constraints, in a form that one test can run for all."""
 
 from typing import NamedTuple
 
 from lightning_lip import SpectralNormalization, WeightClipping
-from tests.helpers import largest_entry, largest_sigma, make_loader, make_trainer, watch_forwards
+from tests.helpers import make_loader, make_trainer, svd_sigmas, watch_forwards
 
 
 class Case(NamedTuple):
-    """A constraint, and a reading of a model that is 1 when the model is at the constraint's limit."""
+    """A constraint, and for each of a model's weights a reading that is 1 at the limit."""
 
     make: object
-    reading: object
+    readings: object
+    limit: str
+    tolerance: float = 1e-5
+
+    def watch(self, module):
+        return watch_forwards(module, self.readings)
+
+    def check(self, model, seen=(), *, averaged=False):
+        """Every weight holds now, and did in each of the `seen` readings. A normalized one holds from below too."""
+        readings = [reading for row in (*seen, self.readings(model)) for reading in row]
+        assert 0.9 < max(readings) <= 1 + self.tolerance, readings
+        if self.limit == "target" and not averaged:
+            assert min(readings) >= 1 - self.tolerance, readings
 
     def fit(self, model, *callbacks, **options):
         """Train, and check every forward pass and the final weights."""
-        seen = watch_forwards(model.net, self.reading)
+        seen = self.watch(model.net)
         trainer = make_trainer(self.make(), *callbacks, **options)
         trainer.fit(model, make_loader(), make_loader())
         assert seen
-        assert 0.9 < max(*seen, self.reading(model)) <= 1 + 1e-5
+        self.check(model, seen)
         return trainer
 
 
-CLIPPING = Case(lambda **options: WeightClipping(0.125, **options), lambda model: largest_entry(model) / 0.125)
-NORMALIZATION = Case(
-    lambda **options: SpectralNormalization(0.5, exact=True, **options), lambda model: largest_sigma(model) / 0.5
-)
+def entries(model):
+    return [parameter.abs().max().item() / 0.125 for parameter in model.parameters()]
+
+
+def sigmas(model):
+    return [sigma / 0.5 for sigma in svd_sigmas(model).values()]
+
+
+CLIPPING = Case(lambda **options: WeightClipping(0.125, **options), entries, "value")
+NORMALIZATION = Case(lambda **options: SpectralNormalization(0.5, exact=True, **options), sigmas, "target")
+# The default estimator, within the 2% that the manual gives.
+ESTIMATED = Case(lambda **options: SpectralNormalization(0.5, **options), sigmas, "target", 0.02)
+CASES = {"clipping": CLIPPING, "exact": NORMALIZATION, "estimated": ESTIMATED}

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
 from torch import nn
-from torch.nn.utils import parametrize
 
 from lightning_lip import SpectralNormalization
 from tests.helpers import (
@@ -12,11 +11,12 @@ from tests.helpers import (
     ManualRegressor,
     Regressor,
     adam,
+    assert_same_layers,
     assert_same_weights,
     make_loader,
     make_trainer,
     mlp,
-    watch_forwards,
+    parametrized,
 )
 
 
@@ -54,11 +54,6 @@ def test_the_other_weights_train_on_undisturbed():
     assert_same_weights(grown.net, plain.net)
 
 
-class Normalized(nn.Module):
-    def forward(self, weight):
-        return weight / torch.linalg.matrix_norm(weight, 2)
-
-
 @pytest.mark.parametrize("backward_passes", [1, 2])
 @pytest.mark.parametrize("set_to_none", [False, True])
 def test_a_weight_in_two_optimizers_trains_as_under_a_parametrization(backward_passes, set_to_none):
@@ -74,22 +69,21 @@ def test_a_weight_in_two_optimizers_trains_as_under_a_parametrization(backward_p
         def configure_optimizers(self):
             return adam(self.net[:3].parameters()), torch.optim.SGD(self.net[2:].parameters(), 0.05)
 
-    model, reference = Shared(mlp().double()), Shared(mlp().double())
-    for layer in reference.net[::2]:
-        parametrize.register_parametrization(layer, "weight", Normalized())
+    model, reference = Shared(mlp().double()), Shared(parametrized(mlp().double()))
     for each, callbacks in ((model, [SpectralNormalization(exact=True)]), (reference, [])):
         make_trainer(*callbacks, precision="64-true").fit(each, make_loader())
-    for ours, theirs in zip(model.net[::2], reference.net[::2], strict=True):
-        torch.testing.assert_close(ours.weight, theirs.weight, rtol=0, atol=1e-8)
+    assert_same_layers(model.net, reference.net)
 
 
-def test_a_lowered_limit_reaches_the_averaged_weights(case):
+@pytest.mark.parametrize(
+    "averager", [lambda: EMAWeightAveraging(decay=0.99), lambda: StochasticWeightAveraging(0.01, swa_epoch_start=1)]
+)
+def test_a_lowered_limit_reaches_the_averaged_weights(case, averager):
     model, constraint = Regressor(), case.make()
-    setting = "target" if isinstance(constraint, SpectralNormalization) else "value"
-    limit = getattr(constraint, setting)
-    setattr(constraint, setting, 3 * limit)
-    seen = watch_forwards(model.net, case.reading)
-    lower = AtBatch(3, lambda *_: (setattr(constraint, setting, limit), seen.clear()))
-    trainer = make_trainer(lower, constraint, EMAWeightAveraging(decay=0.99), limit_val_batches=1)
+    limit = getattr(constraint, case.limit)
+    setattr(constraint, case.limit, 3 * limit)
+    seen = case.watch(model.net)
+    lower = AtBatch(8, lambda *_: (setattr(constraint, case.limit, limit), seen.clear()))
+    trainer = make_trainer(lower, constraint, averager(), limit_val_batches=1, max_epochs=3)
     trainer.fit(model, make_loader(), make_loader())
-    assert 0.9 < max(*seen, case.reading(model)) <= 1 + 1e-5
+    case.check(model, seen, averaged=True)

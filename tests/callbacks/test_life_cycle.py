@@ -19,17 +19,17 @@ from tests.helpers import (
     make_loader,
     make_trainer,
     mlp,
-    watch_forwards,
 )
 
 
 @pytest.mark.parametrize("method", ["validate", "test", "predict"])
 def test_evaluation_on_its_own_constrains_a_fresh_model_and_says_so(case, method):
     model = Regressor()
-    seen = watch_forwards(model.net, case.reading)
+    seen = case.watch(model.net)
     with pytest.warns(UserWarning, match=r"changed 'net.0.weight'.*before evaluating"):
         getattr(make_trainer(case.make(), limit_val_batches=5), method)(model, make_loader())
-    assert seen == pytest.approx([1.0] * 5, abs=1e-5)
+    assert len(seen) == 5
+    case.check(model, seen)
     case.fit(model)
 
 
@@ -86,7 +86,7 @@ def test_an_exception_in_mid_step_leaves_the_weights_constrained(case, error, wh
     model, trainer = Regressor(optimizer=lambda p: Failing(p, lr=5.0)), make_trainer(case.make())
     with pytest.raises(SystemExit if error is KeyboardInterrupt else error):
         trainer.fit(model, make_loader())
-    assert case.reading(model) == pytest.approx(1.0, abs=1e-5)
+    case.check(model)
     assert "step" not in vars(trainer.optimizers[0])
 
 

@@ -13,7 +13,19 @@ from torch import nn
 
 from lightning_lip import LipschitzMonitor, SpectralNormalization, audit
 from tests import wandb_files
-from tests.helpers import GAN, AtBatch, Regressor, assert_same_weights, make_loader, make_trainer, mlp, svd_sigmas
+from tests.helpers import (
+    GAN,
+    AtBatch,
+    ManualRegressor,
+    Regressor,
+    adam,
+    assert_same_weights,
+    largest_sigma,
+    make_loader,
+    make_trainer,
+    mlp,
+    svd_sigmas,
+)
 
 
 class Truth(Callback):
@@ -128,3 +140,25 @@ def test_two_monitors_with_one_prefix_are_warned():
         make_trainer(LipschitzMonitor(include="critic"), LipschitzMonitor(include="generator")).fit(
             GAN(), make_loader()
         )
+
+
+@pytest.mark.parametrize("kind", ["epoch", "step", "manual"])
+def test_a_plateau_scheduler_gets_a_fresh_reading(kind):
+    class Plateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
+        def step(self, metrics):
+            seen.append((float(metrics), largest_sigma(model)))
+
+    def scheduled(parameters):
+        optimizer = adam(parameters)
+        watching = {} if kind == "manual" else {"monitor": "lipschitz/sigma_max", "interval": kind}
+        return [optimizer], [{"scheduler": Plateau(optimizer), **watching}]
+
+    class Manual(ManualRegressor):
+        def on_train_epoch_end(self):
+            self.lr_schedulers().step(self.trainer.callback_metrics["lipschitz/sigma_max"])
+
+    seen, model = [], (Manual if kind == "manual" else Regressor)(optimizer=scheduled)
+    make_trainer(LipschitzMonitor()).fit(model, make_loader())
+    readings, truths = zip(*seen, strict=True)
+    assert len(readings) == (10 if kind == "step" else 2)
+    assert readings == pytest.approx(truths, rel=1e-3)

@@ -10,7 +10,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from tests.callbacks.cases import NORMALIZATION
+from tests.callbacks.cases import ESTIMATED, NORMALIZATION
 from tests.helpers import (
     ManualRegressor,
     Regressor,
@@ -68,7 +68,7 @@ def test_two_instances_share_one_optimizer(case):
     trainer = make_trainer(case.make(include="net.0"), case.make(exclude="net.0"))
     trainer.fit(model, make_loader())
     case.fit(reference)
-    assert_same_weights(model, reference)
+    assert_same_weights(model, reference, 1e-6 if case is ESTIMATED else 0)  # Its vectors get other padding.
     assert "step" not in vars(trainer.optimizers[0])
 
 
@@ -89,7 +89,7 @@ def test_one_optimizers_step_leaves_the_others_live_graph_alone(case):
 
     model = Interleaved()
     make_trainer(case.make()).fit(model, make_loader())
-    assert case.reading(model) == pytest.approx(1.0, abs=1e-5)
+    case.check(model)
 
 
 def test_lbfgs_is_refused_before_training(case):
@@ -108,7 +108,7 @@ def test_an_optimizer_that_evaluates_twice_is_refused(case):
     model = Regressor(optimizer=lambda parameters: EvaluatesTwice(parameters, lr=0.1))
     with pytest.raises(ValueError, match="under EvaluatesTwice"):
         case.fit(model)
-    assert case.reading(model) <= 1 + 1e-5
+    case.check(model)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
@@ -151,7 +151,8 @@ def test_torch_compile(case):
 def test_a_compiled_submodule_is_selected_by_its_plain_names(case):
     net = mlp()
     make_trainer(case.make(include="net.0")).fit(Regressor(torch.compile(net, backend="eager")), make_loader())
-    assert case.reading(net[0]) <= 1 + 1e-5 < case.reading(net[2])
+    case.check(net[0])
+    assert max(case.readings(net[2])) > 1.1
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -179,10 +180,10 @@ def test_activation_checkpointing(case, use_reentrant):
 @pytest.mark.parametrize("comes_first", [False, True])
 def test_lightnings_own_callbacks(case, make_callback, comes_first):
     model = Regressor()
-    seen = watch_forwards(model.net, case.reading)
+    seen = case.watch(model.net)
     callbacks = [case.make(), make_callback()][:: -1 if comes_first else 1]
     make_trainer(*callbacks, limit_val_batches=2, max_epochs=3).fit(model, make_loader(), make_loader())
-    assert 0.9 < max(*seen, case.reading(model)) <= 1 + 1e-5
+    case.check(model, seen, averaged="Averaging" in type(callbacks[not comes_first]).__name__)
 
 
 def test_layers_that_finetuning_unfreezes(case):
@@ -228,21 +229,22 @@ class Tunable(Regressor):
 )
 def test_the_tuner_searches_under_the_constraint_and_leaves_no_mark(case, search):
     model, reference = Tunable(), Tunable()
-    seen = watch_forwards(model.net, case.reading)
+    seen = case.watch(model.net)
     trainer = make_trainer(case.make())
     search(Tuner(trainer), model)
     assert len(seen) >= 6
     model.batch_size = 8
     trainer.fit(model)
     make_trainer(case.make()).fit(reference)
-    assert max(seen) <= 1 + 1e-5
+    case.check(model, seen)
     assert_same_weights(model, reference)
 
 
 def test_the_learning_rate_finder_as_a_callback(case):
     model = Tunable()
-    seen = watch_forwards(model.net, case.reading)
-    finder = lightning_callbacks.LearningRateFinder(num_training_steps=15, early_stop_threshold=None)
+    seen = case.watch(model.net)
+    highest = 0.01 if case is ESTIMATED else 1.0  # An estimate lags behind steps as large as the weights.
+    finder = lightning_callbacks.LearningRateFinder(max_lr=highest, num_training_steps=15, early_stop_threshold=None)
     make_trainer(finder, case.make(), max_epochs=5).fit(model)
     assert len(seen) > 25
-    assert max(*seen, case.reading(model)) <= 1 + 1e-5
+    case.check(model, seen)
