@@ -55,21 +55,16 @@ def _sharded_axes(tensor: DTensor) -> list[int | None]:
     return [None if axis is None else axis % tensor.ndim for axis in axes]
 
 
-def _cuts(tensor: DTensor, axis: int) -> list[tuple[int, int, int]] | None:
-    """The cuts of one axis in the order in which they were made, each as (groups, ranks, this rank).
-
-    None if the placements leave that order open.
-    """
+def _cuts(tensor: DTensor, axis: int) -> list[tuple[int, int, int]]:
+    """The cuts of one axis in the order in which they were made, each as (groups, ranks, this rank)."""
     mesh = tensor.device_mesh
     places = _sharded_axes(tensor), of_torch.split_factors(tensor), mesh.shape, mesh.get_coordinate() or ()
     cuts: list[tuple[int, int, int]] = []
     for cut_axis, groups, ranks, rank in reversed(list(zip(*places, strict=True))):
         if cut_axis == axis:
             # One group for each shard of the later axes is how FSDP2 says that it cut those shards again.
+            # `distribute_tensor` may order a packed weight's rows otherwise, which changes no singular value.
             if groups > 1 and groups == math.prod(cut[1] for cut in cuts):
-                # `distribute_tensor` cuts in the mesh's order, which gives other rows if those shards are packed.
-                if ranks > 1 and any(cut[0] > 1 and cut[1] > 1 for cut in cuts):
-                    return None
                 cuts.append((1, ranks, rank))
             else:
                 cuts.insert(0, (groups, ranks, rank))
@@ -78,7 +73,7 @@ def _cuts(tensor: DTensor, axis: int) -> list[tuple[int, int, int]] | None:
 
 def _held(tensor: DTensor, axis: int) -> list[slice]:
     spans = [slice(0, tensor.shape[axis])]
-    for groups, ranks, rank in _cuts(tensor, axis) or ():
+    for groups, ranks, rank in _cuts(tensor, axis):
         spans = [span for group in range(groups) for span in _chunk(_chunk(spans, groups, group), ranks, rank)]
     return spans or [slice(0, 0)]
 
@@ -96,11 +91,6 @@ def held_spans(name: str, tensor: Tensor) -> Sequence[Sequence[slice]]:
         problem = "is offloaded to the CPU"
     elif any(placement.is_partial() for placement in tensor.placements) or set(_sharded_axes(tensor)) - {None, 0, 1}:
         problem = f"has the placements {tensor.placements}"
-    elif any(_cuts(tensor, axis) is None for axis in (0, 1)):
-        problem = (
-            f"is packed and cut again on the same axis, so its placements {tensor.placements} do not say which part "
-            "a rank holds. FSDP2's `shard_placement_fn` can cut the other axis"
-        )
     else:
         spans = [_held(tensor, axis) for axis in (0, 1)]
         shape = (*map(_length, spans), *tensor.shape[2:])

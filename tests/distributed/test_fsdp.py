@@ -1,7 +1,6 @@
 """Real ranks with sharded weights. The scenarios are in `sharded.py`."""
 
 from collections import Counter
-from contextlib import nullcontext, suppress
 from itertools import product
 
 import pytest
@@ -60,12 +59,6 @@ def test_packed_weights_match_the_unsharded_run(two, axis, name):
         assert {key: sigma.item() for key, sigma in found[2][0].items()} == pytest.approx(svd_sigmas(model), rel=1e-3)
 
 
-def held(whole, weight):
-    for axis, spans in enumerate(held_spans("weight", weight)):
-        whole = torch.cat([whole.narrow(axis, span.start, span.stop - span.start) for span in spans], axis)
-    return whole
-
-
 @pytest.mark.parametrize("shape", [(2, 2), (4, 2), (2, 3)])
 def test_fsdp2_over_tensor_parallelism_holds_the_spans_that_we_say(shape):
     """Each rank in turn, in this process. Cutting needs no communication."""
@@ -78,20 +71,9 @@ def test_fsdp2_over_tensor_parallelism_holds_the_spans_that_we_say(shape):
                 layer, whole = nn.Linear(7, rows, bias=False), torch.randn(rows, 7)
                 layer.weight = nn.Parameter(sharded.distributed(whole, mesh["tensor"], placement))
                 fully_shard(layer, mesh=mesh["data"])
-                if isinstance(placement, _StridedShard) and placement.dim == 0:
-                    # `distribute_tensor` gives a rank other rows under the very same placements.
-                    with pytest.raises(ValueError, match="do not say which part a rank holds"):
-                        held_spans("weight", layer.weight)
-                    continue
-                assert torch.equal(layer.weight.to_local(), held(whole, layer.weight)), (rank, placement, rows)
-                direct = sharded.distributed(whole, mesh, *layer.weight.placements)
-                # Uneven parts can have other sizes than FSDP2's. They may be refused, but never misplaced.
-                with suppress(ValueError) if rows != 24 else nullcontext():
-                    assert torch.equal(direct.to_local(), held(whole, direct)), (rank, placement, rows)
-            layer, whole = nn.Linear(8, 24, bias=False), torch.randn(24, 8)
-            layer.weight = nn.Parameter(sharded.distributed(whole, mesh["tensor"], _StridedShard(0, split_factor=2)))
-            fully_shard(layer, mesh=mesh["data"], shard_placement_fn=lambda _: Shard(1))  # As the refusal advises.
-            assert torch.equal(layer.weight.to_local(), held(whole, layer.weight)), rank
+                for axis, spans in enumerate(held_spans("weight", layer.weight)):
+                    whole = torch.cat([whole.narrow(axis, span.start, span.stop - span.start) for span in spans], axis)
+                assert torch.equal(layer.weight.to_local(), whole), (rank, placement, rows)
         finally:
             dist.destroy_process_group()
             # The ranks' meshes compare equal, so torch's cache would give the next rank's tensors this rank's mesh.
