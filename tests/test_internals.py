@@ -1,8 +1,12 @@
-"""Pins each private name of torch and Lightning that `internals.py` uses.
+"""Pins each private name of another library that `internals` uses.
 
-`shard_offsets` and `uses_local_sgd` are pinned in `tests/distributed`, which has the ranks for them,
-and `wandb_key` in `tests/reporting`, which has the runs.
+`split_factors`, `is_joining` and `uses_local_sgd` are pinned in `tests/distributed`, which has the ranks for them,
+and `wandb_key` in `tests/reporting`, which has the runs. `tests/callbacks` pins `fabric_stand_in` and all of
+`of_transformers`, without which no schedule-free optimizer under Fabric and no resume would be right.
 """
+
+import copy
+import pickle
 
 import lightning as L
 import pytest
@@ -13,7 +17,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 from lightning_lip.internals import of_lightning, of_torch
-from tests.helpers import Regressor, make_loader, make_trainer
+from tests.callbacks.test_training_loops import Wrapper
+from tests.helpers import Regressor, adam, make_loader, make_trainer
 
 
 def test_the_loops_counters_are_those_of_self_log():
@@ -56,3 +61,41 @@ def test_edits_of_many_tensors_are_made_and_counted():
     of_torch.clamp_all_(tensors, 1.0)
     assert torch.cat(tensors).tolist() == [-1, 0.5, 1, 1, 1]
     assert all(map(int.__gt__, of_torch.edit_counts(tensors), before))
+
+
+def test_an_uncopied_hook_fires_and_leaves_the_users_hooks_in_copies():
+    layer, calls = nn.Linear(2, 2), []
+    users = layer.register_forward_pre_hook(print)
+    of_torch.register_uncopied_pre_hook(layer, lambda *given: calls.append(given))
+    for duplicate in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert list(duplicate._forward_pre_hooks.values()) == [print]
+        assert not duplicate._forward_pre_hooks_with_kwargs
+    users.remove()
+    layer(input=torch.ones(2))
+    assert [list(kwargs) for _, _, kwargs in calls] == [["input"]]
+
+
+def test_parameter_ids_are_those_of_the_public_walk():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Sequential(nn.LayerNorm(2)))
+    assert set(of_torch.parameter_ids(model)) == set(map(id, [*model.modules(), *model.parameters(), None]))
+
+
+def test_step_hooks_are_counted_moved_and_located():
+    optimizer, order = adam(nn.Linear(2, 2).parameters()), []
+    optimizer.register_step_post_hook(lambda *_: order.append(None))
+    handle = optimizer.register_step_post_hook(lambda *_: order.append(of_torch.step_frame().f_locals["self"]))
+    of_torch.move_hook(handle, last=False)
+    optimizer.step()
+    assert (order, of_torch.hook_count(handle), of_torch.step_frame()) == ([optimizer, None], 2, None)
+    assert of_torch.fires_step_hooks(optimizer)
+    assert not of_torch.fires_step_hooks(Wrapper(optimizer))
+
+
+def test_the_module_within_a_compiled_one():
+    layer = nn.Linear(2, 2)
+    assert of_torch.uncompiled(torch.compile(layer)) is of_torch.uncompiled(layer) is layer
+
+
+def test_fabrics_callbacks():
+    callbacks = [object()]
+    assert of_lightning.fabric_callbacks(L.Fabric(devices=1, callbacks=callbacks)) == callbacks

@@ -14,12 +14,19 @@ def test_it_ships_its_types():
     assert (importlib.resources.files("lightning_lip") / "py.typed").is_file()
 
 
-def test_a_monitored_fit_without_wandb_does_not_import_it():
+def test_a_monitored_fit_needs_neither_wandb_nor_transformers():
     program = """
-import sys, lightning, lightning_lip
+import sys, lightning, pytest
+# From here on, as if it were not installed. Where it is, Lightning's own import loads it.
+sys.modules.update(dict.fromkeys(name for name in [*sys.modules, "transformers"] if name.startswith("transformers")))
+import lightning_lip
+from lightning_lip import *
 from lightning.pytorch.demos.boring_classes import BoringModel
 logger, monitor = lightning.pytorch.loggers.CSVLogger("."), lightning_lip.LipschitzMonitor()
 lightning.Trainer(max_epochs=1, devices=1, logger=logger, callbacks=[monitor]).fit(BoringModel())
 assert "wandb" not in sys.modules
+assert "lightning_lip.callbacks.hugging_face" not in sys.modules
+with pytest.raises(ImportError, match="needs the `transformers` extra"):
+    from lightning_lip import TransformersCallback
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

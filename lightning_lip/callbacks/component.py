@@ -19,16 +19,13 @@ _WRAPPERS = {"DistributedDataParallel", "DataParallel", "_FabricModule"}
 _TRAINER_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
-def unwrapped(module: nn.Module) -> tuple[nn.Module, Any]:
-    """The user's own model, so that its names are the same in every loop, and DDP's process group, if any."""
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's own model, so that its names are the same in every loop."""
     if not isinstance(module, nn.Module):
         raise ValueError(f"`attach` takes the model, an `nn.Module`, but got {type(module).__name__}.")
-    group = None
-    while wrapper := nearest_class(module := of_torch.uncompiled(module), _WRAPPERS):
-        if wrapper == "DistributedDataParallel":
-            group = module.process_group
+    while nearest_class(module := of_torch.uncompiled(module), _WRAPPERS):
         module = module.module  # type: ignore[assignment]
-    return module, group
+    return module
 
 
 def _ignore(*_: Any, **__: Any) -> None:

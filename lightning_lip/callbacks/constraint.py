@@ -13,8 +13,7 @@ from lightning_lip.constraints.constraint import Constraint, Occasion
 from lightning_lip.engine import optimizers
 from lightning_lip.engine.attachment import Attachment, Loop
 from lightning_lip.engine.engine import Engine
-from lightning_lip.engine.held import tensors
-from lightning_lip.engine.replicas import MeasuredReplicas, Replicas
+from lightning_lip.engine.replicas import FoundReplicas, Replicas
 from lightning_lip.internals import of_lightning
 from lightning_lip.weights.coverage import Coverage
 
@@ -35,12 +34,11 @@ class AttachableConstraint(Component):
 
         Args:
             module: The model, or its DDP, Fabric or compiled wrapper.
-            process_group: The ranks that may hold replicas of it. By default, DDP's group or else all.
+            process_group: The ranks that hold replicas of it. Needed only where neither DDP nor FSDP2 trains it.
         """
-        module, group = unwrapped(module)
+        module = unwrapped(module)
         self._before_attaching(module)
-        replicas = MeasuredReplicas(group if process_group is None else process_group)
-        attachment = self._begin(module, Loop.PLAIN, replicas)
+        attachment = self._begin(module, Loop.PLAIN, FoundReplicas(process_group))
         try:
             attachment.review()
         except BaseException:
@@ -58,7 +56,7 @@ class AttachableConstraint(Component):
         attachment = self._engine.attachment
         if attachment is None:
             raise ValueError(f"{type(self).__name__} is attached to no model. Call `attach(model)`, which enforces.")
-        attachment.replicas.compare(tensors(attachment.held.weights), with_gradients=False)
+        attachment.replicas.look(attachment.held.weights)
         attachment.review(Occasion.EVALUATION if attachment.loop is Loop.EVALUATION else Occasion.TRAINING)
 
     def _begin(self, module: nn.Module, loop: Loop, replicas: Replicas) -> Attachment:

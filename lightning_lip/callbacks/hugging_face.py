@@ -103,7 +103,7 @@ class TransformersCallback(TrainerCallback):
                 attachment.review()
         unread, self._unread = self._unread, []
         for monitor in unread:
-            row = monitor._read_row(unwrapped(kwargs["model"])[0], state.global_step)
+            row = monitor._read_row(unwrapped(kwargs["model"]), state.global_step)
             kwargs["logs"].update(row)
             state.log_history[-1].update(row)
 
@@ -141,7 +141,7 @@ class TransformersCallback(TrainerCallback):
 
 
 def _model(trainer: Any) -> nn.Module:
-    return unwrapped(trainer.model)[0]
+    return unwrapped(trainer.model)
 
 
 def _inner(optimizer: Any) -> Optimizer:

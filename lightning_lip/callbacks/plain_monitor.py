@@ -101,7 +101,7 @@ class AttachableMonitor(Component):
             if is_due and (row := self._read_row(module, self._monitoring.steps - 1)) and log:
                 log(row)
 
-        module = unwrapped(module)[0]
+        module = unwrapped(module)
         self._before_attaching(module)
         self.detach()
         self._begin(module, ranks, loggers, callbacks)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from typing_extensions import override
 
@@ -15,7 +16,7 @@ from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.extremes import largest_entries
 from lightning_lip.weights.coverage import Coverage, parameters
 from lightning_lip.weights.selection import Selection
-from lightning_lip.weights.sharding import local
+from lightning_lip.weights.sharding import is_first_replica, is_sharded, local
 from lightning_lip.weights.weight import Weight
 
 
@@ -73,6 +74,12 @@ class Clipping(Constraint):
     @override
     @torch.no_grad()
     def count_at_limit(self) -> tuple[int, int]:
-        parts = [local(weight.tensor) for weight in self.scope.weights if not weight.is_lazy]
-        clipped = sum(int((part.abs() >= _round_down(self.limit.value, part.dtype)).sum()) for part in parts)
-        return clipped, sum(part.numel() for part in parts)
+        tensors = [weight.tensor for weight in self.scope.weights if not weight.is_lazy]
+        whole = sum(int(self._at_limit(tensor)) for tensor in tensors if not is_sharded(tensor))
+        if shards := [self._at_limit(local(t)) * is_first_replica(t) for t in tensors if is_sharded(t)]:
+            dist.all_reduce(total := torch.stack(shards).sum())
+            whole += int(total)
+        return whole, sum(tensor.numel() for tensor in tensors)
+
+    def _at_limit(self, tensor: Tensor) -> Tensor:
+        return (tensor.abs() >= _round_down(self.limit.value, tensor.dtype)).sum()

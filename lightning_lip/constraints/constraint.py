@@ -89,7 +89,7 @@ class Constraint(ABC):
         """
 
     def count_at_limit(self) -> tuple[int, int]:
-        """For a limit on entries: those that lie at it, and all. Of sharded weights, this rank's part counts."""
+        """For a limit on entries: those that lie at it, and all."""
         return 0, 0
 
     def follow_limit(self) -> None:  # noqa: B027

@@ -46,6 +46,8 @@ class Attachment:
         self.needs_whole_check = True
         self._on_end = on_end
         self._reported: set[str] = set()
+        self._undo = ExitStack()
+        replicas.start(self._undo)
         attachments.append(self)
 
     def adopt(self, module: nn.Module) -> None:
@@ -91,6 +93,7 @@ class Attachment:
 
     def close(self) -> None:
         attachments.remove(self)
+        self._undo.close()
         self.gradients.keep_only(())
         self.constraint.scope.undo.close()
         self.constraint.scope = Scope()

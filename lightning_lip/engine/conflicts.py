@@ -44,3 +44,10 @@ def repeated_evaluation(optimizer: Optimizer, owner: str) -> ValueError:
         "unconstrained points within one step. Use an optimizer that evaluates it once, such as Adam or SGD, "
         "or use a penalty."
     )
+
+
+def uneven_steps(owner: str) -> ValueError:
+    return ValueError(
+        f"{owner} cannot run under DDP's `join`, since every rank must take part in each step. Give the ranks equal "
+        "numbers of batches, or pass `throw_on_early_termination=True`."
+    )

@@ -1,24 +1,20 @@
 """The ranks that hold the same model."""
 
-import math
-from collections.abc import Iterable, Sequence
+import gc
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
+from lightning_lip.internals import of_torch
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.sharding import is_sharded
-
-# Above the rounding by which two kinds of device may differ in a norm.
-_TOLERANCE = 1e-6
-
-
-def _size(tensors: Iterable[Tensor]) -> float:
-    dense = (tensor.detach().to_dense() for tensor in tensors)
-    total = sum(torch.linalg.vector_norm(tensor).item() for tensor in dense)
-    return total if math.isfinite(total) else math.inf
+from lightning_lip.weights.weight import Weight
 
 
 class Replicas:
@@ -31,29 +27,56 @@ class Replicas:
     def ranks(self) -> Ranks:
         return self._ranks if dist.is_initialized() else Ranks()
 
-    def compare(self, parameters: Sequence[Tensor], *, with_gradients: bool) -> None:
-        """Learn what these parameters show of the other ranks."""
+    @property
+    def may_leave_early(self) -> bool:
+        """Whether some ranks may stop stepping while the others go on."""
+        return False
+
+    def start(self, undo: ExitStack) -> None:
+        """Set up whatever `look` needs."""
+
+    def look(self, weights: Sequence[Weight]) -> None:
+        """Called where all ranks are known to take part."""
 
 
-class MeasuredReplicas(Replicas):
-    """A plain loop may wrap its model in DDP after `attach`, or train another model on each rank.
+class FoundReplicas(Replicas):
+    """Those of a plain loop: the user's group, or else the group of the DDP or FSDP2 that trains the weights.
 
-    So the group's ranks count as replicas if they hold the same weights and, at the first step, the same gradients.
+    With neither, each rank may be training a model of its own, and goes on alone.
     """
 
     def __init__(self, group: Any) -> None:
         super().__init__()
         self._group = group
-        self._is_settled = False
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._own: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._has_news = True
 
-    def compare(self, parameters: Sequence[Tensor], *, with_gradients: bool) -> None:
-        if self._is_settled or not parameters or not (ranks := Ranks.of_group(self._group)).are_many:
+    @property
+    def may_leave_early(self) -> bool:
+        return any(map(of_torch.is_joining, self._own))
+
+    def start(self, undo: ExitStack) -> None:
+        # A model does not know its wrapper, which may be made before `attach` or after it.
+        if dist.is_initialized():
+            self._wrappers.update(each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        undo.enter_context(register_module_module_registration_hook(self._note_parent))
+
+    def _note_parent(self, parent: nn.Module, *_: Any) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            self._wrappers.add(parent)
+            self._has_news = True
+
+    def look(self, weights: Sequence[Weight]) -> None:
+        if not dist.is_initialized():
             return
-        whole = [p for p in parameters if not (is_sharded(p) or torch.nn.parameter.is_lazy(p))]
-        sizes = [_size(whole), _size(p.grad for p in whole if with_gradients and p.grad is not None)]
-        extremes = ranks.largest([*sizes, *(-size for size in sizes)], parameters[0].device)
-        pairs = zip(extremes[:2], extremes[2:], strict=True)
-        are_equal = all(math.isclose(highest, -lowest, rel_tol=_TOLERANCE) for highest, lowest in pairs)
-        self._ranks = ranks if are_equal else Ranks()
-        # Zero gradients, and those of a step that a GradScaler will skip, are equal on any ranks.
-        self._is_settled = with_gradients and (not whole or 0 < extremes[1] < math.inf)
+        if self._has_news:
+            self._has_news = False
+            trained = {id(weight.tensor) for weight in weights if weight.tensor.requires_grad}
+            held = {wrapper: set(map(id, wrapper.parameters())) for wrapper in self._wrappers}
+            self._own = weakref.WeakSet(wrapper for wrapper, ids in held.items() if ids & trained)
+            groups = {wrapper.process_group for wrapper in self._own}
+            if len(groups) == 1 and trained <= set().union(*held.values()):
+                self._ranks = Ranks.of_group(groups.pop())
+        if self._group is not None or any(is_sharded(weight.tensor) for weight in weights):
+            self._ranks = Ranks.of_group(self._group)

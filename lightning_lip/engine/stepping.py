@@ -64,6 +64,9 @@ class Stepping(Follower):
         attachment = self.attachment
         share = attachment.held.share_of(optimizer)
         has_changed = share.has_newcomers or not attachment.held.are_of_same_kind(share.weights)
+        attachment.replicas.look(attachment.held.weights)
+        if self._constraint.adjusts_gradients and attachment.replicas.may_leave_early:
+            raise conflicts.uneven_steps(self._constraint.name)
         if has_changed or attachment.needs_whole_check or attachment.has_other_ranks:
             attachment.check(Occasion.BATCH)
 
@@ -87,11 +90,7 @@ class Stepping(Follower):
         if self._only_makes_state(optimizer):
             return
         self._follow_model(optimizer)
-        weights = self._with_gradients(optimizer)
-        attachment.replicas.compare(tensors(weights), with_gradients=True)
-        if attachment.has_other_ranks:
-            self._follow_model(optimizer)
-            weights = self._with_gradients(optimizer)
+        weights = tuple(weight for weight in self._held_by(optimizer) if weight.tensor.grad is not None)
         attachment.held.group(weights)
         self._measure(weights)
         if self._constraint.adjusts_gradients:
@@ -100,9 +99,6 @@ class Stepping(Follower):
                 self._constraint.before_step(new)
                 gradients.note_adjusted(tensors(new))
         self._prepared[optimizer] = weights
-
-    def _with_gradients(self, optimizer: Optimizer) -> Weights:
-        return tuple(weight for weight in self._held_by(optimizer) if weight.tensor.grad is not None)
 
     @override
     def before_update(self, optimizer: Optimizer) -> None:

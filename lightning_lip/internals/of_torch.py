@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -92,6 +93,11 @@ def step_frame() -> FrameType | None:
 def edit_counts(tensors: Sequence[Tensor]) -> list[int]:
     """For each, a number that grows when it is changed in place, except by a fused step or through `.data`."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def is_joining(wrapper: DistributedDataParallel) -> bool:
+    """Whether it has been put under `join`, for uneven inputs."""
+    return wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

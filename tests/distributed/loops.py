@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lip import LipschitzMonitor
+from lightning_lip import LipschitzMonitor, SpectralNormalization
 from tests.distributed.launch import run_scenarios, save
 from tests.distributed.models import BATCH, CONSTRAINTS, network
 from tests.distributed.sharded import gathered
@@ -30,6 +30,10 @@ def batches(seed=1):
 
 def own_part():
     return batches().chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
+
+
+def own_data(rank):
+    return [batches()[0], *batches(rank)[1 : STEPS - 2 * rank]]
 
 
 def loss(model, x):
@@ -50,25 +54,57 @@ def fit(model, data, optimizer=None, before=lambda: None, backward=torch.Tensor.
     return optimizer
 
 
-def alone(name, data, seed=0, **options):
+def alone(name, data, seed=0):
     """The weights after training with no other rank."""
     net = network(seed)
-    with CONSTRAINTS[name]().attach(net, **options):
+    with CONSTRAINTS[name]().attach(net):
         fit(net, data)
     return net.state_dict()
 
 
 def ddp(ranks):
     """Each rank has its own seed, until DDP gives it the first one's weights."""
-    for (name, make), way in product(CONSTRAINTS.items(), ("first", "enforcing", "wrapper")):
+    for (name, make), way in product(CONSTRAINTS.items(), ("first", "enforcing", "wrapper", "inner")):
         net = network(dist.get_rank())
-        if way == "wrapper":
-            constraint = make().attach(model := DistributedDataParallel(net))
+        if way in ("wrapper", "inner"):
+            model = DistributedDataParallel(net)
+            constraint = make().attach(model if way == "wrapper" else net)
         else:
             constraint = make().attach(net)
             model = DistributedDataParallel(net)
         fit(model, own_part(), before=constraint.enforce if way == "enforcing" else lambda: None)
         save(f"ddp_{way}_{name}", net.state_dict())
+
+
+def late_ddp(ranks):
+    for name, make in CONSTRAINTS.items():
+        make().attach(net := network())
+        fit(net, own_part()[:2])
+        fit(DistributedDataParallel(net), own_part())
+        save(f"late_ddp_{name}", net.state_dict())
+
+
+def averaged_by_hand(ranks):
+    def backward(value):
+        value.backward()
+        for parameter in net.parameters():
+            dist.all_reduce(parameter.grad.div_(ranks))
+
+    for name, make in CONSTRAINTS.items():
+        make().attach(net := network(dist.get_rank()), process_group=dist.group.WORLD)
+        for parameter in net.parameters():
+            dist.broadcast(parameter.data, 0)
+        fit(net, own_part(), backward=backward)
+        save(f"averaged_by_hand_{name}", net.state_dict())
+
+
+def joining(ranks):
+    SpectralNormalization().attach(model := DistributedDataParallel(network()))
+    try:
+        with model.join():
+            fit(model, own_part()[: 2 + dist.get_rank()])
+    except ValueError as error:
+        save("joining", str(error))
 
 
 def accumulating(ranks):
@@ -152,11 +188,11 @@ def fsdp_monitor(ranks):
 
 
 def independent(ranks):
-    """No DDP. Rank 1 stops early, so a collective at a later step would hang."""
+    """No DDP, and the same first batch. Rank 1 stops early, so a collective at a later step would hang."""
     rank = dist.get_rank()
     for (name, make), seeds, enforces in product(CONSTRAINTS.items(), ("same", "own"), (False, True)):
         constraint = make().attach(net := network(rank * (seeds == "own")))
-        fit(net, batches(rank)[: STEPS - 2 * rank], before=constraint.enforce if enforces else lambda: None)
+        fit(net, own_data(rank), before=constraint.enforce if enforces else lambda: None)
         save(f"independent_{seeds}_{enforces}_{name}", net.state_dict())
 
 
@@ -182,10 +218,9 @@ def drifting(ranks):
     save("drifting", rows)
 
 
-def one_rank_group(ranks):
-    group = dist.new_group([0])
+def one_rank(ranks):
     for name in CONSTRAINTS:
-        save(f"one_rank_group_{name}", alone(name, batches(), process_group=group) if dist.get_rank() == 0 else None)
+        save(f"one_rank_{name}", alone(name, batches()) if dist.get_rank() == 0 else None)
 
 
 def fabric(ranks):

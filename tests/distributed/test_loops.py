@@ -6,17 +6,28 @@ import pytest
 import torch
 
 from tests.distributed.launch import Job, assert_identical
-from tests.distributed.loops import STEPS, alone, batches, fit_with_edit
+from tests.distributed.loops import alone, batches, fit_with_edit, own_data
 from tests.distributed.models import CONSTRAINTS, assert_holds, network
 from tests.helpers import svd_sigmas
 
-REPLICATED = ["ddp", "accumulating", "zero", "monitored", "drifting", "fabric", "hugging_face"]
+REPLICATED = [
+    "ddp",
+    "late_ddp",
+    "averaged_by_hand",
+    "joining",
+    "accumulating",
+    "zero",
+    "monitored",
+    "drifting",
+    "fabric",
+    "hugging_face",
+]
 SHARDED = ["fsdp", "fsdp_edit", "fsdp_resume", "fsdp_monitor"]
 
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return Job("loops", 2, ["independent", "one_rank_group", *SHARDED, *REPLICATED], tmp_path_factory.mktemp("two"))
+    return Job("loops", 2, ["independent", "one_rank", *SHARDED, *REPLICATED], tmp_path_factory.mktemp("two"))
 
 
 @pytest.fixture(params=CONSTRAINTS)
@@ -31,7 +42,17 @@ def assert_equal(found, expected):
 @pytest.mark.parametrize(
     "way",
     [
-        *("ddp_first", "ddp_enforcing", "ddp_wrapper", "accumulating", "zero", "monitor_one", "monitor_world"),
+        *(
+            "ddp_first",
+            "ddp_enforcing",
+            "ddp_wrapper",
+            "ddp_inner",
+            "averaged_by_hand",
+            "accumulating",
+            "zero",
+            "monitor_one",
+            "monitor_world",
+        ),
         *("fsdp_first", "fsdp_sharded", "fsdp_resume", "fsdp_monitor"),
         *("fabric", "transformers", "transformers_resume"),
     ],
@@ -41,6 +62,20 @@ def test_equals_one_process_on_the_whole_batch(two, way, name):
     assert_identical(results)
     assert_equal(results[0], alone(name, batches()))
     assert_holds(name, results[0]["4.weight"])
+
+
+def test_ranks_that_trained_alone_become_replicas_under_ddp(two, name):
+    assert_identical(two[f"late_ddp_{name}"])
+
+
+def test_uneven_inputs_under_join_are_refused(two):
+    assert all("cannot run under DDP's `join`" in message for message in two["joining"])
+
+
+def test_the_clipped_share_is_that_of_the_whole_weights(two):
+    entries = torch.cat([weight.flatten() for weight in two["fsdp_monitor_clipping"][0].values()]).abs()
+    shares = [rows[-1]["lipschitz/clipped_share"] for rows in two["fsdp_monitor_clipping_rows"]]
+    assert shares == [(entries == entries.max()).sum().item() / len(entries)] * 2
 
 
 def test_enforce_mends_an_edit_of_one_shard(two, name):
@@ -54,11 +89,11 @@ def test_enforce_mends_an_edit_of_one_shard(two, name):
 @pytest.mark.parametrize("seeds", ["same", "own"])
 def test_ranks_without_ddp_each_train_as_if_alone(two, seeds, enforces, name):
     for rank, weights in enumerate(two[f"independent_{seeds}_{enforces}_{name}"]):
-        assert_equal(weights, alone(name, batches(rank)[: STEPS - 2 * rank], seed=rank * (seeds == "own")))
+        assert_equal(weights, alone(name, own_data(rank), seed=rank * (seeds == "own")))
 
 
-def test_a_group_of_one_rank_trains_without_the_other(two, name):
-    assert_equal(two[f"one_rank_group_{name}"], [alone(name, batches()), None])
+def test_one_rank_trains_without_the_other(two, name):
+    assert_equal(two[f"one_rank_{name}"], [alone(name, batches()), None])
 
 
 @pytest.mark.parametrize("way", ["fsdp_monitor", "monitor_one", "monitor_world", "transformers", "transformers_resume"])
