@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import Self
 
+from lightning_lip.callbacks import format_1
 from lightning_lip.class_names import nearest_class
 from lightning_lip.internals import of_torch
 from lightning_lip.strategies import check_strategy
@@ -36,6 +37,14 @@ class Component(Callback, ABC):
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
         self._has_been_attached = self._is_from_fabric = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_has_been_attached" not in state:
+            arguments, saved = format_1.take_apart(state)
+            ours: Any = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("lightning_lip."))
+            ours.__init__(self, **arguments)
+            ours.load_state_dict(self, saved)
+        vars(self).update(state)
 
     @abstractmethod
     def _choose(self, module: nn.Module) -> Coverage:

@@ -60,3 +60,25 @@ def test_it_loads_whole_and_trains_on(version):
         assert len(expected) > 10
         assert {path: found.get(path) for path in expected} == expected
     assert fit(2, ckpt_path="stored.ckpt", weights_only=True).global_step == 10
+
+
+def test_objects_that_were_pickled_whole_keep_their_state_and_train_on():
+    """As `save_hyperparameters` stores them. Beside each object lies its `state_dict` from the same release."""
+    stored = torch.load(Path(__file__).with_name("format_1_objects.pt"), weights_only=False)
+    for name, (component, state) in stored["objects"].items():
+        expected, found = flattened(state), flattened(component.state_dict())
+        assert {path: found.get(path) for path in expected} == expected, name
+    objects = {name: component for name, (component, _) in stored["objects"].items()}
+    callbacks = [objects[name] for name in ("normalization", "clipping", "monitor")]
+    assert [callback.state_key for callback in callbacks] == stored["keys"]
+    assert (objects["normalization"].target, objects["clipping"].value) == (0.8, 0.3)
+
+    model = Everything()
+    model.load_state_dict(stored["weights"])
+    model.metric, model.configure_callbacks = objects["metric"], lambda: callbacks
+    model.configure_penalties = lambda: [objects["gradient"], objects["spectral"]]
+    trainer = make_trainer(max_epochs=1, accelerator="cpu")
+    trainer.fit(model, make_loader((1, 6)))
+    assert torch.linalg.matrix_norm(model.net[2].weight, 2).item() == pytest.approx(0.8, rel=0.01)
+    assert model.net[4].weight.abs().max() <= 0.3
+    assert trainer.callback_metrics["lipschitz/upper_bound"] > 0
