@@ -182,7 +182,7 @@ def _occasion(trainer: Trainer, loop: Loop) -> Occasion:
 
 
 def _edit_counts(attachment: Attachment) -> list[int]:
-    return of_torch.edit_counts(tensors([weight for weight in attachment.held.weights if not weight.is_lazy]))
+    return of_torch.edit_counts(tensors(attachment.held.shaped(attachment.held.weights)))
 
 
 def _is_tuner(callback: Callback) -> bool:

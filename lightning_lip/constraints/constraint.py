@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.ranks import Ranks
-from lightning_lip.weights.batch import in_batches
+from lightning_lip.weights.batch import in_lasting_batches
 from lightning_lip.weights.coverage import Coverage
 from lightning_lip.weights.selection import Selection
 from lightning_lip.weights.weight import Weight
@@ -46,7 +46,7 @@ class Scope:
     ) -> None:
         self.weights, self.ranks, self.check_before_use = weights, ranks, check_before_use
         self.undo = ExitStack()
-        self.batches = lru_cache(maxsize=16 + len(weights))(in_batches)
+        self.batches = lru_cache(maxsize=16 + len(weights))(in_lasting_batches)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scope, ()

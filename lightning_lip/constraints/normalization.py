@@ -114,7 +114,8 @@ class Normalization(Constraint):
         self._kernels, self._new_sizes = [], {}
 
     def _tracked(self, weights: Sequence[Weight]) -> Weights:
-        return tuple(weight for weight in weights if weight.name in self.tracker)
+        names = self.tracker.names()
+        return tuple([weight for weight in weights if weight.name in names])
 
     @override
     def before_step(self, weights: Weights) -> None:

@@ -134,7 +134,7 @@ class Attachment:
             self.adopt_again()
         self.needs_whole_check = False
         self.constraint.follow_limit()
-        groups = (tuple(weight for weight in group if not weight.is_lazy) for group in self.held.groups)
+        groups = map(self.held.shaped, self.held.groups)
         return [name for group in groups for name in self.constraint.check(group, occasion)]
 
     def review(self, occasion: Occasion = Occasion.TRAINING, *, before: str = "evaluating") -> None:

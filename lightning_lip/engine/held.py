@@ -21,10 +21,6 @@ def tensors(weights: Sequence[Weight]) -> list[Tensor]:
     return [weight.tensor for weight in weights]
 
 
-def _kind(tensor: Tensor) -> object:
-    return tensor.dtype, tensor.device, None if nn.parameter.is_lazy(tensor) else tensor.shape
-
-
 class Share(NamedTuple):
     """What one optimizer holds."""
 
@@ -45,12 +41,22 @@ class HeldWeights:
         self.groups = [weights]
         self._module = weakref.ref(module)
         self._model_ids = of_torch.parameter_ids(module)
-        self._kinds = {weight: _kind(weight.tensor) for weight in weights}
+        self._had_lazy = any(weight.is_lazy for weight in weights)
+        self._kinds = dict(zip(weights, self._read_kinds(weights), strict=True))
         self._shares: weakref.WeakKeyDictionary[Optimizer, Share] = weakref.WeakKeyDictionary()
+
+    def shaped(self, weights: Weights) -> Weights:
+        """Without those of lazy layers that have yet to be called."""
+        return tuple(weight for weight in weights if not weight.is_lazy) if self._had_lazy else weights
 
     def are_of_same_kind(self, weights: Weights) -> bool:
         """Whether each has the type, device and shape that it had."""
-        return all(_kind(weight.tensor) == self._kinds[weight] for weight in weights)
+        return self._read_kinds(weights) == [self._kinds[weight] for weight in weights]
+
+    def _read_kinds(self, weights: Weights) -> list[object]:
+        if self._had_lazy:
+            return [None if w.is_lazy else (w.tensor.dtype, w.tensor.device, w.tensor.shape) for w in weights]
+        return [(tensor.dtype, tensor.device, tensor.shape) for tensor in tensors(weights)]
 
     def is_current(self) -> bool:
         module = self._module()

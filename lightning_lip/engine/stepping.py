@@ -32,14 +32,17 @@ class Stepping(Follower):
         """Measure all weights before the forward pass. The batch's first step then need not."""
         self._prepared.clear()
         self.attachment.check(Occasion.BATCH)
-        shaped = [weight for weight in self.attachment.held.weights if not weight.is_lazy]
+        shaped = self.attachment.held.shaped(self.attachment.held.weights)
         self._edit_counts = dict(zip(shaped, of_torch.edit_counts(tensors(shaped)), strict=True))
 
     def _held_by(self, optimizer: Optimizer) -> Weights:
         """Without those that an outer step is updating."""
-        attachment = self.attachment
-        weights = attachment.held.share_of(optimizer).weights
-        return tuple(weight for weight in weights if not (weight.is_lazy or weight in attachment.in_update))
+        held = self.attachment.held
+        return self._not_in_update(held.shaped(held.share_of(optimizer).weights))
+
+    def _not_in_update(self, weights: Weights) -> Weights:
+        in_update = self.attachment.in_update
+        return tuple(weight for weight in weights if weight not in in_update) if in_update else weights
 
     @override
     def follows(self, optimizer: Optimizer) -> bool:
@@ -63,7 +66,8 @@ class Stepping(Follower):
     def _follow_model(self, optimizer: Optimizer) -> None:
         attachment = self.attachment
         share = attachment.held.share_of(optimizer)
-        has_changed = share.has_newcomers or not attachment.held.are_of_same_kind(share.weights)
+        is_seen = bool(self._edit_counts)  # By `start_batch`.
+        has_changed = share.has_newcomers or not (is_seen or attachment.held.are_of_same_kind(share.weights))
         attachment.replicas.look(attachment.held.weights)
         if self._constraint.adjusts_gradients and attachment.replicas.may_leave_early:
             raise conflicts.uneven_steps(self._constraint.name)
@@ -109,9 +113,7 @@ class Stepping(Follower):
 
     @contextmanager
     def _changing(self, weights: Weights) -> Iterator[None]:
-        in_update = self.attachment.in_update
-        if in_update:
-            weights = tuple(weight for weight in weights if weight not in in_update)
+        in_update, weights = self.attachment.in_update, self._not_in_update(weights)
         if not weights:
             yield
             return

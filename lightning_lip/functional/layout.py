@@ -42,6 +42,7 @@ class Layout:
         self.shapes = tuple(slot.shape for slot in slots for _ in range(slot.size))
         self.rows, self.columns = map(max, zip(*self.shapes, strict=True))
         self.dtype, self.device, self.is_sharded = dtype, device, is_sharded
+        self.is_on_cpu = device.type == "cpu"  # There, reading a value costs no wait.
         self._sizes = [slot.size for slot in slots]
         self._row_spans = [None if slot.rows == slice(0, self.rows) else slot.rows for slot in slots]
         self._column_spans = [None if slot.columns == slice(0, self.columns) else slot.columns for slot in slots]

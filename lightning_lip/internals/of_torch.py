@@ -92,7 +92,10 @@ def step_frame() -> FrameType | None:
 
 def edit_counts(tensors: Sequence[Tensor]) -> list[int]:
     """For each, a number that grows when it is changed in place, except by a fused step or through `.data`."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # Tensors that were made in inference mode have none.
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def is_joining(wrapper: DistributedDataParallel) -> bool:

@@ -25,7 +25,8 @@ class _Sigmas(torch.autograd.Function):
         batch, estimate, tensors = context.operands
         with full_precision_no_grad(upstream.device):
             gradients = [torch.zeros_like(tensor) for tensor in tensors]
-            batch.add_sigma_gradient_(gradients, batch.sigma_gradient(estimate), upstream, torch.ones_like(upstream))
+            parts, ones = batch.sigma_gradient(estimate), torch.ones_like(upstream)
+            batch.add_sigma_gradient_(gradients, parts, upstream, ones, elementwise=True)
         return None, None, *gradients
 
 

@@ -18,7 +18,7 @@ _STREAK = 3
 
 def reads_freely(batch: WeightBatch) -> bool:
     """Whether reading a value costs no wait."""
-    return batch.layout.device.type == "cpu"
+    return batch.layout.is_on_cpu
 
 
 class EditWatch:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import compress
-from typing import NamedTuple
+from itertools import compress, repeat
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,17 +53,32 @@ def read(normalizer: Normalizer, batch: WeightBatch) -> Reading:
         normalizer.tracker.store(batch, estimate._replace(sketch=relative))
         return Reading(now, relative * factors.norms[:, None], is_edited)
     then = estimate.sketch * factors.norms[:, None]
+    return Reading(
+        now, then, _differs(sketch.lengths(now - then), sketch.lengths(then), factors.norms, _tolerance(batch))
+    )
+
+
+def _differs(distance: Any, length: Any, norm: Any, tolerance: float) -> Any:
     # A sketch is about as long as ‖W‖_F, unless its few entries happen to cancel.
-    return Reading(now, then, sketch.lengths(now - then) > _tolerance(batch) * (sketch.lengths(then) + factors.norms))
+    return distance > tolerance * (length + norm)
+
+
+def _flags(normalizer: Normalizer, batch: WeightBatch) -> list[bool]:
+    """`read`'s flags, with fewer operations on tensors, since this runs before every batch."""
+    estimate, factors = normalizer.latest(batch)
+    if estimate.sketch is None:
+        return read(normalizer, batch).is_edited.tolist()
+    then = estimate.sketch * factors.norms.unsqueeze(1)
+    numbers = sketch.lengths(batch.sketches() - then).tolist(), sketch.lengths(then).tolist(), factors.norms.tolist()
+    return list(map(_differs, *numbers, repeat(_tolerance(batch))))
 
 
 def edited(normalizer: Normalizer, batches: Sequence[WeightBatch]) -> list[Weight]:
     """This waits for the host."""
-    found: list[Weight] = []
-    for batch in batches:
-        with full_precision_no_grad(batch.layout.device):
-            found += compress(batch.weights, read(normalizer, batch).is_edited.tolist())
-    return found
+    if not batches:
+        return []
+    with full_precision_no_grad(batches[0].layout.device):
+        return [w for batch in batches for w in compress(batch.weights, _flags(normalizer, batch))]
 
 
 def _judge(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:
@@ -130,5 +145,8 @@ def has_jumped(before: Estimate, after: Estimate) -> bool:
     """Whether a step, or an edit that hid within one, has made some weight anew. This waits for the host."""
     if before.sketch is None or after.sketch is None:
         return False
-    moves, lengths = sketch.lengths(after.sketch - before.sketch).tolist(), sketch.lengths(before.sketch).tolist()
+    moves = sketch.lengths(after.sketch - before.sketch).tolist()
+    if not any(move > _JUMP for move in moves):
+        return False
+    lengths = sketch.lengths(before.sketch).tolist()
     return any(math.inf > move > _JUMP * max(length, 1.0) for move, length in zip(moves, lengths, strict=True))

@@ -83,7 +83,8 @@ class Normalizer:
                     # A gradient that would shrink the weight passes whole, or it could never leave the cap.
                     alignment.clamp_max_(0.0)
                 factors = self.latest(batch)[1]
-                batch.add_sigma_gradient_(dense, parts, alignment.mul_(factors.correction), factors.scales.reciprocal())
+                amounts, inverse_scales = alignment.mul_(factors.correction), factors.scales.reciprocal()
+                batch.add_sigma_gradient_(dense, parts, amounts, inverse_scales, elementwise=ranks.are_many)
                 for tensor, gradient in zip(batch.tensors(), dense, strict=True):
                     if tensor.grad is not gradient:  # Optimizers for sparse gradients take no other kind.
                         tensor.grad = gradient.to_sparse(1)

@@ -1,6 +1,6 @@
 """Each weight's latest estimate, which is the warm start of its next one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -82,6 +82,9 @@ class Tracker:
 
     def __contains__(self, name: str) -> bool:
         return name in self._rows
+
+    def names(self) -> Container[str]:
+        return self._rows.keys()
 
     def fits(self, weight: Weight) -> bool:
         """Whether it has an estimate of the weight's name and shape."""

@@ -15,6 +15,7 @@ from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.functional.sketch import sketch_probe
 from lightning_lip.weights.pieces import Piece, Shard, Stack
 from lightning_lip.weights.sharding import is_sharded, local
+from lightning_lip.weights.views import Views, memory_of
 from lightning_lip.weights.weight import Weight
 
 # Equal weights of up to this many entries are stacked. A GPU copies fast, and pays for each call.
@@ -40,6 +41,15 @@ class WeightBatch:
         self._pieces = pieces
         self._spans = [slice(*ends) for ends in pairwise(accumulate((p.slot.size for p in pieces), initial=0))]
         self._parameters = None if any(weight.compute for weight in self.weights) else self._read()
+        self._may_keep_views = False
+        self._kept: Views | None = None
+
+    def keep_views(self) -> None:
+        """For a batch that is used at each step. Stacks of small weights already take few calls."""
+        layout = self.layout
+        is_plain = all(type(piece) is Piece for piece in self._pieces) and layout.is_on_cpu
+        unfit = (w.compute or w.output_axis or w.input_sizes or w.tensor.dtype != layout.dtype for w in self.weights)
+        self._may_keep_views = is_plain and not any(unfit)
 
     def _read(self) -> list[Tensor]:
         return [weight.tensor for weight in self.weights]
@@ -50,8 +60,22 @@ class WeightBatch:
     def _by_piece(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         return map(tensors.__getitem__, self._spans)
 
+    def _views(self, gradients: Sequence[Tensor] = ()) -> Views | None:
+        if not self._may_keep_views or not all(gradient.is_contiguous() for gradient in gradients):
+            return None
+        tensors = self.tensors()
+        if self._kept is None or self._kept.memory != memory_of(tensors):
+            self._kept = None
+            if all(tensor.is_contiguous() for tensor in tensors):
+                self._kept = Views(tensors, self._matrices([each.detach() for each in tensors]), self.probe[0, 0])
+        return self._kept
+
     def matrices(self) -> Matrices:
-        parts = zip(self._pieces, self._by_piece(self.tensors()), strict=True)
+        views = self._views()
+        return views.matrices if views else self._matrices(self.tensors())
+
+    def _matrices(self, tensors: list[Tensor]) -> Matrices:
+        parts = zip(self._pieces, self._by_piece(tensors), strict=True)
         return Matrices([piece.linear_map(tensors) for piece, tensors in parts], self.layout)
 
     @cached_property
@@ -61,8 +85,9 @@ class WeightBatch:
         return sketch_probe(layout.rows, layout.dtype, layout.device).expand(len(self.names), 1, -1)
 
     def sketches(self) -> Tensor:
-        """Of the weights as they are now, (L, N)."""
-        return self.matrices().left(self.probe)[:, 0]
+        """Of the weights as they are now, (L, N). The next call may overwrite them."""
+        views = self._views()
+        return views.sketches() if views else self.matrices().left(self.probe)[:, 0]
 
     def multiply_(self, factors: Tensor, *, unseen: bool = False) -> None:
         """Scale each weight by its own factor, (L,). With `unseen`, autograd does not learn of the change."""
@@ -73,6 +98,8 @@ class WeightBatch:
 
     def inner_products(self, others: list[Tensor]) -> Tensor:
         """⟨other, W⟩ for each weight, (L,)."""
+        if views := self._views(others):
+            return views.inner_products(others)
         layout = self.layout
         products = torch.zeros(len(others), dtype=layout.dtype, device=layout.device)
         operands = self._by_piece(self.tensors()), self._by_piece(others), layout.by_slot(products)
@@ -85,10 +112,12 @@ class WeightBatch:
         return estimate.u, estimate.v
 
     def add_sigma_gradient_(
-        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor
+        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor, *, elementwise: bool
     ) -> None:
-        """other ← (other + amount · uvᵀ) · factor, for each weight."""
+        """other ← (other + amount · uvᵀ) · factor, for each weight. `elementwise` rounds alike under every BLAS."""
         layout, (u, v) = self.layout, parts
+        if not elementwise and (views := self._views(others)):
+            return views.add_outer_(others, u, v, amounts, factors)
         operands = (
             layout.by_rows(u[:, None] * amounts.view(-1, 1, 1)),
             layout.by_columns(v[:, None]),
@@ -114,7 +143,7 @@ class OperatorBatch(WeightBatch):
         return [convolution.kernel_gradient(*images)]
 
     def add_sigma_gradient_(
-        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor
+        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor, *, elementwise: bool
     ) -> None:
         others[0].addcmul_(parts[0], amounts).mul_(factors)
 
@@ -173,6 +202,13 @@ def in_batches(weights: Iterable[Weight]) -> list[WeightBatch]:
     for (dtype, device, are_shards), members in kinds.items():
         runs = _by_size_class(members) if are_shards else _packed(_as_pieces(members))
         batches += [WeightBatch(run, dtype, device) for run in runs]
+    return batches
+
+
+def in_lasting_batches(weights: Iterable[Weight]) -> list[WeightBatch]:
+    batches = in_batches(weights)
+    for batch in batches:
+        batch.keep_views()
     return batches
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_lip import GradientPenalty, LipschitzMixin, LipschitzMonitor
+from lightning_lip.engine.stepping import Stepping
 from lightning_lip.functional.matrices import Matrices
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.weights.batch import WeightBatch
@@ -71,12 +72,17 @@ def gradient_penalty(workloads: Workloads, seconds: float) -> Iterator[list[str]
 def _call_times(entrant: Entrant, methods: Mapping[str, tuple[type, str]], steps: int) -> dict[str, list[float]]:
     """Fit, and give the milliseconds of each call of each method. Under "fit" is the whole."""
     times: dict[str, list[float]] = defaultdict(list)
+    running: list[str] = []
 
     def timed(label: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
+            running.append(label)
             start = clock()
             result = method(*args, **kwargs)
-            times[label].append(1e3 * (clock() - start))
+            elapsed = 1e3 * (clock() - start)
+            running.pop()
+            if "measuring" not in running:  # Its products belong to it alone.
+                times[label].append(elapsed)
             return result
 
         return call
@@ -110,12 +116,12 @@ _STAGES = {name: (Normalizer, name) for name in ("correct_gradients", "restore_r
 
 
 def profile(workloads: Workloads, steps: int) -> Iterator[list[str]]:
-    yield ["Model", "Vectors", *_PASSES, "Small operations"]
+    yield ["Model", "Vectors", *_PASSES, "Small operations", "Measuring, on top"]
     for name, workload in workloads.items():
         for vectors in (8, 1):
             # The start of a fit iterates until settled. A fit of one step has that alone, and is subtracted.
-            run = partial(_call_times, methods={**_PASSES, **_STAGES})
+            run = partial(_call_times, methods={**_PASSES, **_STAGES, "measuring": (Stepping, "start_batch")})
             short, long = (run(Entrant(workload, ours(n_vectors=vectors)), steps=n) for n in (1, steps + 1))
             totals = {label: sum(times[len(short[label]) :]) for label, times in long.items()}
-            shares = [totals[label] / sum(totals[stage] for stage in _STAGES) for label in _PASSES]
-            yield [name, str(vectors), *(f"{share:.0%}" for share in (*shares, 1 - sum(shares)))]
+            *shares, on_top = (totals[label] / sum(totals[s] for s in _STAGES) for label in (*_PASSES, "measuring"))
+            yield [name, str(vectors), *(f"{share:.0%}" for share in (*shares, 1 - sum(shares), on_top))]

@@ -55,7 +55,9 @@ def test_bad_input(arguments, message):
 
 
 def bound(layer, shape, p=2, *, dense=False):
-    convolution = Weight("w", layer, "weight", input_sizes={"w": shape[1:]}).convolution
+    weight = Weight("w", layer, "weight")
+    weight.input_sizes = {"w": shape[1:]}
+    convolution = weight.convolution
     with pytest.MonkeyPatch.context() as patch:
         if not dense:  # As if the layer were large.
             patch.setattr(convolution_norms, "_MAX_DENSE_ENTRIES", 0)

@@ -36,7 +36,7 @@ def test_the_estimate_settles_just_below_the_svd_and_stays_there(matrix, n_vecto
     estimator, estimate = Estimator(n_vectors, 1), None
     for _ in range(6):
         estimate = estimator(Matrices.of(matrix), estimate)
-        assert all(part.isfinite().all() for part in estimate)
+        assert all(part.isfinite().all() for part in estimate.tensors().values())
         assert 0.99 <= estimate.sigma.item() / svd_sigma(matrix) <= 1 + 1e-5
     pushed = matrix.double() @ estimate.v[0].double() / estimate.sigma.item()
     torch.testing.assert_close(pushed, estimate.u[0].double(), rtol=0, atol=1e-4)
