@@ -9,6 +9,7 @@ from lightning_lip import functional
 from lightning_lip.bounds.audit import audit
 from lightning_lip.bounds.custom import register_rule
 from lightning_lip.bounds.report import AuditReport
+from lightning_lip.callbacks.batch_norm import BatchNormCap
 from lightning_lip.callbacks.clipping import WeightClipping
 from lightning_lip.callbacks.monitor import LipschitzMonitor
 from lightning_lip.callbacks.normalization import SpectralNormalization
@@ -19,9 +20,11 @@ from lightning_lip.penalties.gradient import GradientPenalty
 from lightning_lip.penalties.mixin import LipschitzMixin
 from lightning_lip.penalties.spectral import SpectralPenalty
 from lightning_lip.weights.conversion import convert_spectral_norm_state_dict
+from lightning_lip.weights.layers import WeightMap, register_layer
 
 __all__ = [
     "AuditReport",
+    "BatchNormCap",
     "CertifiedAccuracy",
     "EmpiricalLipschitz",
     "GradientPenalty",
@@ -31,9 +34,11 @@ __all__ = [
     "SpectralNormalization",
     "SpectralPenalty",
     "WeightClipping",
+    "WeightMap",
     "audit",
     "convert_spectral_norm_state_dict",
     "functional",
+    "register_layer",
     "register_rule",
 ]
 

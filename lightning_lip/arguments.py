@@ -1,11 +1,13 @@
 """Checks that turn a user's arguments into plain Python values, or say what would have worked."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 # A whole number. LightningCLI checks YAML against annotations, and would refuse `1.0` or `1e2` for an `int`.
 Count = int | float
+
+T = TypeVar("T")
 
 
 def _as_float(value: Any) -> float:
@@ -62,6 +64,12 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
         if value == choice:
             return choice
     raise ValueError(f"`{name}` must be one of {listing(choices)}, but got {value!r}.")
+
+
+def by_pattern(name: str, value: Any, check: Callable[[str, Any], T]) -> dict[str, T]:
+    if not isinstance(value, Mapping) or not value:
+        raise ValueError(f"`{name}` must be a dict from patterns to numbers, such as {{'head': 3}}, but got {value!r}.")
+    return {text(name, key, "head"): check(f"{name}[{key!r}]", each) for key, each in value.items()}
 
 
 def listing(names: Collection[str], limit: int = 8) -> str:

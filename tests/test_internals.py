@@ -1,7 +1,9 @@
 """Pins each private name of another library that `internals` uses.
 
 `split_factors`, `is_joining` and `uses_local_sgd` are pinned in `tests/distributed`, which has the ranks for them,
-and `wandb_key` in `tests/reporting`, which has the runs. `tests/callbacks` pins `fabric_stand_in` and all of
+and `wandb_key` in `tests/reporting`, which has the runs. `tests/weights/test_watching.py` pins `comptime`,
+`traced_call` and `DispatchMode`. `tests/callbacks`
+pins `fabric_stand_in` and all of
 `of_transformers`, without which no schedule-free optimizer under Fabric and no resume would be right.
 """
 
@@ -73,6 +75,15 @@ def test_an_uncopied_hook_fires_and_leaves_the_users_hooks_in_copies():
     users.remove()
     layer(input=torch.ones(2))
     assert [list(kwargs) for _, _, kwargs in calls] == [["input"]]
+
+
+def test_nested_tensors_bases_and_a_layers_own_tables():
+    layer, tensor = nn.Linear(2, 2, bias=False), torch.ones(2)
+    assert of_torch.tensors_in([1, {"a": (tensor,)}]) == [tensor]
+    assert of_torch.base_of(tensor[:1]) is of_torch.base_of(tensor) is tensor
+    layer.register_forward_hook(print)
+    assert list(of_torch.forward_hooks(layer).values()) == [print]
+    assert of_torch.parameter_table(layer)["weight"] is layer.weight
 
 
 def test_parameter_ids_are_those_of_the_public_walk():

@@ -40,6 +40,17 @@ def test_distilgpt2_with_its_conv1d_layers_and_its_tied_head():
     assert network.lm_head.weight is network.transformer.wte.weight
 
 
+def test_a_relative_cap_keeps_distilgpt2s_outputs_and_an_absolute_one_warns():
+    from transformers import AutoModelForCausalLM
+
+    network, tokens = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), torch.randint(50257, (2, 16))
+    before = network(tokens).logits
+    with SpectralNormalization(1.1, mode="cap", relative=True).attach(network):
+        assert torch.equal(network(tokens).logits, before)
+    with pytest.warns(UserWarning, match="up to 459 times.*relative=True"):
+        SpectralNormalization(mode="cap").attach(network)
+
+
 def test_resnet18_has_a_finite_bound_at_224():
     report = audit(resnet18(), torch.randn(1, 3, 224, 224))
     assert 1 < report.lower_bound < report.upper_bound < math.inf

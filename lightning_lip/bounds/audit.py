@@ -22,7 +22,8 @@ from lightning_lip.bounds.upper import Walk
 from lightning_lip.functional.convolution_norms import convolution_bound
 from lightning_lip.functional.norms import matrix_bound
 from lightning_lip.weights.coverage import linear_maps
-from lightning_lip.weights.input_sizes import InputSizes, observed_by
+from lightning_lip.weights.input_sizes import InputSizes
+from lightning_lip.weights.observers import observed_by
 from lightning_lip.weights.selection import plain_name
 
 # Covers the rounding of the float64 arithmetic in the rules.

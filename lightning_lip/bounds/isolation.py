@@ -1,7 +1,5 @@
 """Running the user's model many times, and leaving it as it was."""
 
-import copy
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
@@ -11,7 +9,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_lip.functional.double_backward import twice_differentiable
-from lightning_lip.weights.input_sizes import observed_by
+from lightning_lip.weights.observers import observed_by
+from lightning_lip.weights.rehearsal import replace_until, restore_later
 from lightning_lip.weights.weight import in_eval_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,11 +19,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 def never_compiled(function: F) -> F:
     """Have a compiled caller, such as a `training_step`, leave its graph to run this function."""
     return cast(F, torch.compiler.disable(function))
-
-
-def _refill(container: Any, items: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(items)
 
 
 @contextmanager
@@ -36,16 +30,13 @@ def _on_copies(model: nn.Module) -> Iterator[None]:
     copies: dict[Tensor, Tensor] = {}
     with ExitStack() as undo:
         for layer in model.modules():
-            for container in (vars(layer), *vars(layer).values()):
-                if type(container) in (dict, OrderedDict, list, set):
-                    undo.callback(_refill, container, copy.copy(container))
+            restore_later(layer, undo)
             parameters = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
             for name, tensor in {**parameters, **dict(layer.named_buffers(recurse=False))}.items():
                 if tensor not in copies:
                     clone = tensor.detach().clone()
                     copies[tensor] = nn.Parameter(clone, requires_grad=False) if name in parameters else clone
-                undo.callback(setattr, layer, name, tensor)  # TorchScript keeps its tensors outside `vars`.
-                setattr(layer, name, copies[tensor])
+                replace_until(undo, layer, name, copies[tensor])
         yield
 
 

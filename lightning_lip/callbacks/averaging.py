@@ -34,7 +34,7 @@ def _copies_in(average: nn.Module, weights: Sequence[Weight]) -> list[tuple[Weig
     copies = {copy.name: copy for copy in all_weights(module) if not copy.is_lazy}
     pairs = [(weight, copies[weight.name]) for weight in weights if weight.name in copies]
     for weight, copy in pairs:
-        copy.input_sizes = weight.input_sizes
+        copy.take_after(weight, module)
     return pairs
 
 
@@ -43,7 +43,8 @@ def seed(trainer: Trainer, weights: Sequence[Weight]) -> None:
     for average in _averages(trainer):
         if isinstance(average, AveragedModel) and average.n_averaged == 0:
             for weight, copy in _copies_in(average, weights):
-                copy.tensor.detach().copy_(weight.tensor.detach())
+                for target, source in zip(copy.parameters, weight.parameters, strict=True):
+                    target.detach().copy_(source.detach())
 
 
 def limit(trainer: Trainer, attachment: Attachment, occasion: Occasion) -> None:

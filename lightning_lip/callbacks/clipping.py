@@ -4,7 +4,7 @@ from lightning_lip import arguments
 from lightning_lip.callbacks.constraint_hooks import ConstraintCallback
 from lightning_lip.constraints.clipping import Clipping
 from lightning_lip.saved_state import Setting
-from lightning_lip.weights.selection import Patterns, Selection
+from lightning_lip.weights.selection import Patterns, Selection, Types
 
 
 class WeightClipping(ConstraintCallback):
@@ -16,6 +16,7 @@ class WeightClipping(ConstraintCallback):
         value: The largest absolute value.
         include: Dotted paths or globs of the parameters to clip. By default, all.
         exclude: Dotted paths or globs to leave out.
+        types: Only layers of these classes or their subclasses, as names or classes.
         biases: Whether to clip the parameters that have "bias" in their name.
 
     Example:
@@ -24,15 +25,21 @@ class WeightClipping(ConstraintCallback):
     """
 
     def __init__(
-        self, value: float = 0.01, *, include: Patterns = None, exclude: Patterns = None, biases: bool = True
+        self,
+        value: float = 0.01,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        types: Types = None,
+        biases: bool = True,
     ) -> None:
-        selection, limit = Selection(include, exclude), Setting("value", value, arguments.positive)
+        selection, limit = Selection(include, exclude, types), Setting("value", value, arguments.positive)
         super().__init__(Clipping(selection, limit, biases=arguments.flag("biases", biases)))
 
     @property
     def value(self) -> float:
         """It may be changed during training, and holds for all weights from the next batch on."""
-        return self._engine.constraint.limit.value
+        return float(self._engine.constraint.limit.value)
 
     @value.setter
     def value(self, value: float) -> None:

@@ -30,7 +30,8 @@ class AttachableConstraint(Component):
     def attach(self, module: nn.Module, *, process_group: Any = None) -> Self:
         """Constrain the module now, and after each step of any optimizer that holds its weights.
 
-        It stays attached while the module lives, or until `detach`. Lazy layers wait for their first call.
+        It stays attached while the module lives, or until `detach`. Lazy layers, and those of an unknown type,
+        wait for their first call.
 
         Args:
             module: The model, or its DDP, Fabric or compiled wrapper.
@@ -56,8 +57,9 @@ class AttachableConstraint(Component):
         attachment = self._engine.attachment
         if attachment is None:
             raise ValueError(f"{type(self).__name__} is attached to no model. Call `attach(model)`, which enforces.")
-        attachment.replicas.look(attachment.held.weights)
+        attachment.look_for_replicas()
         attachment.review(Occasion.EVALUATION if attachment.loop is Loop.EVALUATION else Occasion.TRAINING)
+        attachment.stop_waiting()
 
     def _begin(self, module: nn.Module, loop: Loop, replicas: Replicas) -> Attachment:
         self._check_model(module)

@@ -39,7 +39,7 @@ class ConstraintCallback(AttachableConstraint):
 
     def __init__(self, constraint: Constraint) -> None:
         super().__init__(constraint)
-        self._followed_limit: float | None = None
+        self._followed_limit: object = None
         self._has_had_a_batch = False
         self._evaluated_counts: list[int] | None = None
 
@@ -172,6 +172,7 @@ class ConstraintCallback(AttachableConstraint):
     def _review_leaving(self, trainer: Trainer, before: str) -> None:
         with self._engine.only_warning(before), self._engine.visiting(trainer.lightning_module) as attachment:
             attachment.review(_occasion(trainer, attachment.loop), before=before)
+            attachment.stop_waiting()
             averaging.limit(trainer, attachment, Occasion.AVERAGED)
 
 

@@ -34,7 +34,7 @@ def _normalization(old: dict[str, Any]) -> Parts:
     tracker, last, target = old.pop("_tracker"), old.pop("_normalizer"), old.pop("_target").state_dict()
     arguments = {"target": target["configured"], "mode": "cap" if old.pop("_is_cap") else "normalize"}
     applied = {"target": last.target, "is_cap": last.is_cap}
-    state = saved_state.stamp(target=target, applied=applied, estimates=tracker.state_dict())
+    state = saved_state.stamp(target=target, applied=applied, **tracker.state_dict())
     return Parts({**arguments, **tracker.settings()}, state)
 
 

@@ -114,6 +114,7 @@ class TransformersCallback(TrainerCallback):
                 with constraint._engine.only_warning("training's end"):
                     # Not as in training, so that `load_best_model_at_end` gives the saved weights exactly.
                     attachment.review(Occasion.EVALUATION)
+                    attachment.stop_waiting()
         self._end()
 
     def _steppings(self) -> list[Stepping]:
@@ -200,6 +201,7 @@ def _save_model(trainer: Any, method: Callable[..., Any], output_dir: Any = None
     for constraint in _active_constraints(trainer):
         with constraint._engine.only_warning("saving"), constraint._engine.visiting(_model(trainer)) as attachment:
             _review(attachment, "saving")
+            attachment.stop_waiting()
     result = method(output_dir, *args, **kwargs)
     # Here, and not in `on_save`: by then the folder has been pushed, and older checkpoints are gone.
     if trainer.args.should_save and Path(output_dir or "").name.startswith(f"{PREFIX_CHECKPOINT_DIR}-"):

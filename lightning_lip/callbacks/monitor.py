@@ -16,7 +16,7 @@ from lightning_lip.internals import of_lightning
 from lightning_lip.reporting.auditing import Auditor
 from lightning_lip.reporting.displays import display_for
 from lightning_lip.strategies import check_strategy, ranks_of
-from lightning_lip.weights.selection import Patterns, Selection
+from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
 
 _BOUNDS = {"lower_bound", "upper_bound"}
 
@@ -31,6 +31,8 @@ class LipschitzMonitor(AttachableMonitor):
     Args:
         include: Dotted paths or globs of the weights to watch. By default, all.
         exclude: Dotted paths or globs to leave out.
+        types: Only layers of these classes or their subclasses, as names or classes.
+        blocks: By pattern, the number of separate matrices that a weight's outputs make, such as 3 for Q, K and V.
         conv: `"reshape"` measures a kernel flattened to a matrix, and `"operator"` the convolution itself.
         every_n_batches: Training batches between readings. By default it follows the Trainer's
             `log_every_n_steps`, and is 50 in a plain loop. The end of a fit, of `validate` and of `test` also
@@ -39,6 +41,7 @@ class LipschitzMonitor(AttachableMonitor):
         example_input: A tensor or a shape, with the batch on axis 0. With it, `audit` runs at each epoch's end.
         prefix: The start of each key.
         alert_above: A σ₁ past which to warn, and to send a W&B alert.
+        alert_growth: The same for a multiple of each weight's first reading.
         panels: Whether W&B and TensorBoard get histograms, a heat map and a table at each epoch's end.
         every_n_epochs: Epochs between panels, and between audits. The last epoch always gets them.
             In other loops it counts readings, and there are no panels.
@@ -54,23 +57,27 @@ class LipschitzMonitor(AttachableMonitor):
         *,
         include: Patterns = None,
         exclude: Patterns = None,
+        types: Types = None,
+        blocks: Blocks = None,
         conv: str = "reshape",
         every_n_batches: arguments.Count | None = None,
         module: str | None = None,
         example_input: Sequence[arguments.Count] | Tensor | None = None,
         prefix: str = "lipschitz",
         alert_above: float | None = None,
+        alert_growth: float | None = None,
         panels: bool = True,
         every_n_epochs: arguments.Count = 1,
         max_curves: arguments.Count = 100,
     ) -> None:
         super().__init__(
-            Selection(include, exclude),
+            Selection(include, exclude, types, blocks),
             conv=conv,
             interval=None if every_n_batches is None else arguments.count("every_n_batches", every_n_batches),
             auditor=None if module is None and example_input is None else Auditor(module, example_input),
             prefix=arguments.text("prefix", prefix, "lipschitz").rstrip("/"),
             alert_above=None if alert_above is None else arguments.positive("alert_above", alert_above),
+            alert_growth=None if alert_growth is None else arguments.positive("alert_growth", alert_growth),
             epochs=arguments.count("every_n_epochs", every_n_epochs),
             max_curves=arguments.count("max_curves", max_curves),
         )
@@ -111,6 +118,7 @@ class LipschitzMonitor(AttachableMonitor):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._auditor:  # Not earlier, so that no forward pass comes before the constraints.
             self._auditor.try_example(pl_module)
+        self._monitoring.note_zeros(pl_module)
         self._open(trainer, pl_module)
         # Panels need a reading, which all ranks take together, but only the first rank need have a logger.
         has_display = any(display_for(logger).has_panels for logger in trainer.loggers)

@@ -1,5 +1,9 @@
 """`SpectralNormalization`."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
 from torch import Tensor, nn
 from typing_extensions import override
 
@@ -10,7 +14,13 @@ from lightning_lip.constraints.normalization import Normalization
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
 from lightning_lip.functional.spectral import Estimator
 from lightning_lip.saved_state import Setting
-from lightning_lip.weights.selection import Patterns, Selection
+from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
+
+
+def _checked_target(name: str, value: Any) -> float | dict[str, float]:
+    if isinstance(value, Mapping):
+        return arguments.by_pattern(name, value, arguments.positive)
+    return arguments.positive(name, value)
 
 
 class SpectralNormalization(ConstraintCallback):
@@ -21,9 +31,12 @@ class SpectralNormalization(ConstraintCallback):
     loop, call `attach(model)`.
 
     Args:
-        target: The σ₁ of each weight.
+        target: The σ₁ of each weight, or a dict from patterns to such numbers, in which the last match wins.
         include: Dotted paths or globs of the weights to normalize. By default, all.
         exclude: Dotted paths or globs to leave out.
+        types: Only layers of these classes or their subclasses, as names or classes.
+        blocks: By pattern, the number of separate matrices that a weight's outputs make, such as 3 for Q, K and V.
+        relative: Take the target for a multiple of the σ₁ that each weight had when first seen.
         mode: `"normalize"` always rescales. `"cap"` does so only where σ₁ exceeds the target.
         conv: `"reshape"` measures a kernel flattened to a matrix, whose convolution can have a larger norm.
             `"operator"` measures the convolution itself, at the input size that it sees.
@@ -35,34 +48,40 @@ class SpectralNormalization(ConstraintCallback):
     Example:
         >>> from lightning.pytorch import Trainer
         >>> trainer = Trainer(callbacks=[SpectralNormalization(include="critic")])
+        >>> fine_tuner = Trainer(callbacks=[SpectralNormalization(1.1, mode="cap", relative=True)])
     """
 
     def __init__(
         self,
-        target: float = 1.0,
+        target: float | dict[str, float] = 1.0,
         *,
         include: Patterns = None,
         exclude: Patterns = None,
+        types: Types = None,
+        blocks: Blocks = None,
+        relative: bool = False,
         mode: str = "normalize",
         conv: str = "reshape",
         n_power_iterations: arguments.Count = 1,
         n_vectors: arguments.Count = DEFAULT_VECTORS,
         exact: bool = False,
     ) -> None:
-        selection, limit = Selection(include, exclude), Setting("target", target, arguments.positive)
+        selection, limit = Selection(include, exclude, types, blocks), Setting("target", target, _checked_target)
         is_cap = arguments.one_of("mode", mode, ("normalize", "cap")) == "cap"
         estimator = Estimator.checked(n_vectors, n_power_iterations, exact)
-        constraint = Normalization(selection, limit, estimator, is_cap=is_cap, conv=conv)
+        is_relative = arguments.flag("relative", relative)
+        constraint = Normalization(selection, limit, estimator, is_cap=is_cap, is_relative=is_relative, conv=conv)
         super().__init__(constraint)
         self._tracker = constraint.tracker
 
     @property
-    def target(self) -> float:
-        """It may be changed during training, and holds from the next batch on."""
-        return self._engine.constraint.limit.value
+    def target(self) -> Any:
+        """It may be set during training, and holds from the next batch on. A dict is read-only: assign a new one."""
+        target = self._engine.constraint.limit.value
+        return MappingProxyType(target) if isinstance(target, dict) else target
 
     @target.setter
-    def target(self, value: float) -> None:
+    def target(self, value: float | Mapping[str, float]) -> None:
         self._engine.set_limit(value)
 
     @property

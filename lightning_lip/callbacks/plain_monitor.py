@@ -18,7 +18,7 @@ from lightning_lip.reporting.history import History
 from lightning_lip.reporting.monitoring import Monitoring
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.strategies import ranks_of
-from lightning_lip.weights.coverage import Coverage, weight_matrices
+from lightning_lip.weights.coverage import Coverage
 from lightning_lip.weights.selection import Selection
 
 Log = Callable[[dict[str, float]], object]
@@ -47,12 +47,14 @@ class AttachableMonitor(Component):
         auditor: Auditor | None,
         prefix: str,
         alert_above: float | None,
+        alert_growth: float | None,
         epochs: int,
         max_curves: int,
     ) -> None:
         super().__init__(selection)
         self._conv, self._interval, self._auditor, self._epochs = conv, interval, auditor, epochs
         self._prefix, self._alert_above, self._max_curves = prefix, alert_above, max_curves
+        self._alert_growth = alert_growth
         self._listener: StepListener | None = None
         self._row = _Row()
         self._start_afresh()
@@ -62,7 +64,7 @@ class AttachableMonitor(Component):
 
     def _start_afresh(self, *, keeps_history: bool = False) -> None:
         dashboard = Dashboard(self._prefix, self._max_curves, self._alert_above)
-        self._monitoring = Monitoring(self._selection, self._conv, self._auditor, dashboard)
+        self._monitoring = Monitoring(self._selection, self._conv, self._auditor, dashboard, self._alert_growth)
         if not keeps_history:
             self._history = dashboard.history
 
@@ -113,6 +115,7 @@ class AttachableMonitor(Component):
             self._auditor.try_example(module)
         rank_zero_info(monitoring.watch(module).describe("LipschitzMonitor"))
         monitoring.use(ranks)
+        monitoring.note_zeros(module)
         monitoring.dashboard.open([*loggers, self._row], run_facts.settings(callbacks, module))
         self._history = monitoring.dashboard.history
 
@@ -140,11 +143,13 @@ class AttachableMonitor(Component):
 
     @override
     def _choose(self, module: nn.Module) -> Coverage:
-        return weight_matrices(module, self._selection)
+        return self._monitoring.choose(module)
 
     @override
     def _settings(self) -> dict[str, Any]:
         own = {"conv": str(self._conv), "every_n_batches": self._interval, "alert_above": self._alert_above}
+        if self._alert_growth is not None:
+            own["alert_growth"] = self._alert_growth
         return {**self._selection.settings(), **own, **(self._auditor.settings() if self._auditor else {})}
 
     @property

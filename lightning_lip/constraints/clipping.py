@@ -14,6 +14,7 @@ from lightning_lip.constraints.constraint import Constraint, Occasion, Weights
 from lightning_lip.internals import of_torch
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.extremes import largest_entries
+from lightning_lip.spectrum.notices import warn_of_unsaved
 from lightning_lip.weights.coverage import Coverage, parameters
 from lightning_lip.weights.selection import Selection
 from lightning_lip.weights.sharding import is_first_replica, is_sharded, local
@@ -33,6 +34,7 @@ class Clipping(Constraint):
     def __init__(self, selection: Selection, limit: Setting, *, biases: bool) -> None:
         super().__init__(selection, limit)
         self._biases = biases
+        self._has_named_unsaved = False
 
     @override
     def choose(self, module: nn.Module) -> Coverage:
@@ -64,8 +66,11 @@ class Clipping(Constraint):
     @override
     def check(self, weights: Weights, occasion: Occasion) -> list[str]:
         largest = {} if occasion is Occasion.BATCH else largest_entries(weights)
+        changed = [weight for weight in weights if largest.get(weight.name, 0) > self.limit.value] if largest else []
+        if not self._has_named_unsaved:
+            self._has_named_unsaved = warn_of_unsaved(changed, self.name, "`include` only the adapter")
         self._clip(weights)
-        return [name for name, entry in largest.items() if entry > self.limit.value]
+        return [weight.name for weight in changed]
 
     @override
     def limit_copies(self, copies: Sequence[Weight], occasion: Occasion) -> None:

@@ -11,8 +11,8 @@ from torch import nn
 
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.ranks import Ranks
-from lightning_lip.weights.batch import in_lasting_batches
 from lightning_lip.weights.coverage import Coverage
+from lightning_lip.weights.grouping import in_lasting_batches
 from lightning_lip.weights.selection import Selection
 from lightning_lip.weights.weight import Weight
 
@@ -40,13 +40,14 @@ class Scope:
 
     def __init__(
         self,
-        weights: Weights = (),
+        coverage: Coverage | None = None,
         ranks: Ranks = Ranks(),  # noqa: B008
         check_before_use: Callable[[Weights], None] = lambda _: None,
     ) -> None:
-        self.weights, self.ranks, self.check_before_use = weights, ranks, check_before_use
+        self.coverage, self.ranks, self.check_before_use = coverage or Coverage([], {}), ranks, check_before_use
+        self.weights = tuple(self.coverage.weights)
         self.undo = ExitStack()
-        self.batches = lru_cache(maxsize=16 + len(weights))(in_lasting_batches)
+        self.batches = lru_cache(maxsize=16 + len(self.weights))(in_lasting_batches)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scope, ()
@@ -57,6 +58,7 @@ class Constraint(ABC):
 
     name: ClassVar[str]
     adjusts_gradients: ClassVar[bool] = False
+    drifts_in_forward: ClassVar[bool] = False  # Whether a forward pass alone can break it.
 
     def __init__(self, selection: Selection, limit: Setting) -> None:
         self.selection, self.limit = selection, limit
@@ -69,6 +71,9 @@ class Constraint(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Its arguments as plain values."""
+
+    def set_limit(self, value: Any) -> None:
+        self.limit.set(value)
 
     def adopt(self, scope: Scope) -> None:
         """Take up these weights, or raise if it cannot hold for them. Some may be those of the last scope."""
@@ -87,6 +92,9 @@ class Constraint(ABC):
 
         A weight that holds may be part of a live graph, so autograd must see no change in it.
         """
+
+    def stop_waiting(self) -> None:  # noqa: B027
+        """Trained weights are about to leave, so constrain those whose layers have never been called, too."""
 
     def count_at_limit(self) -> tuple[int, int]:
         """For a limit on entries: those that lie at it, and all."""

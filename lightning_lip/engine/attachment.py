@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning_lip.engine.replicas import Replicas
 from lightning_lip.internals import of_torch
 from lightning_lip.spectrum.extremes import non_finite
 from lightning_lip.weights.coverage import Coverage
+from lightning_lip.weights.observers import is_rehearsal
 from lightning_lip.weights.weight import Weight
 
 
@@ -44,6 +46,7 @@ class Attachment:
         self.gradients = Gradients()
         self.in_update: set[Weight] = set()
         self.needs_whole_check = True
+        self.has_stepped = False
         self._on_end = on_end
         self._reported: set[str] = set()
         self._undo = ExitStack()
@@ -58,7 +61,7 @@ class Attachment:
         constraint, weights = self.constraint, tuple(coverage.weights)
         self._refuse_conflicts(weights)
         constraint.scope.undo.close()
-        scope = Scope(weights, self.replicas.ranks, self._check_before_use)
+        scope = Scope(coverage, self.replicas.ranks, self._check_before_use)
         when_all_are_freed([module, *(weight.layer for weight in weights)], self._on_end, scope.undo)
         constraint.adopt(scope)
         self.coverage, self.held, self.needs_whole_check = coverage, HeldWeights(module, weights), True
@@ -69,7 +72,7 @@ class Attachment:
                 self._check_once_shaped(weight, scope.undo)
 
     def _refuse_conflicts(self, weights: Weights) -> None:
-        constraint = self.constraint
+        constraint, weights = self.constraint, tuple(weight for weight in weights if not weight.is_possible)
         conflicts.refuse_computed(weights, constraint.name)
         newcomers = [weight for weight in weights if id(weight.tensor) not in self.held.by_identity]
         conflicts.refuse_valueless(newcomers, constraint.name)
@@ -89,7 +92,7 @@ class Attachment:
             self.adopt(module)
         else:  # A container that nobody kept. Its layers live on.
             weights = [weight for weight in self.held.weights if weight.layer_reference() is not None]
-            self._adopt(nn.Module(), Coverage(weights, self.coverage.left_out))
+            self._adopt(nn.Module(), replace(self.coverage, weights=weights))
 
     def close(self) -> None:
         attachments.remove(self)
@@ -106,19 +109,24 @@ class Attachment:
     def _check_once_shaped(self, weight: Weight, undo: ExitStack) -> None:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def check(*_: Any) -> None:
-            handle.remove()
-            self.watch_gradients((weight,))
-            self._check_before_use((weight,))
+            if not is_rehearsal():
+                handle.remove()
+                self.watch_gradients((weight,))
+                self._check_before_use((weight,))
 
         # A lazy layer's own pre-hook, which was registered earlier, has made the weight by then.
         handle = undo.enter_context(of_torch.register_uncopied_pre_hook(weight.layer, check))
 
     def _check_before_use(self, weights: Weights) -> None:
+        self._refuse_conflicts(weights)
         self.constraint.scope.batches.cache_clear()
         if self.loop is Loop.EVALUATION:
             self._warn_of_change(self.constraint.check(weights, Occasion.EVALUATION), "evaluating")
         else:
             self.constraint.check(weights, Occasion.TRAINING)
+
+    def look_for_replicas(self) -> None:
+        self.replicas.look(self.held.weights, counts_frozen=self.constraint.drifts_in_forward)
 
     @property
     def has_other_ranks(self) -> bool:
@@ -143,6 +151,11 @@ class Attachment:
         broken = self.report_non_finite(self.held.weights)
         if self.loop is Loop.EVALUATION:
             self._warn_of_change([name for name in changed if name not in broken], before)
+
+    def stop_waiting(self) -> None:
+        """Where weights leave training. Before any step, an unknown layer may only have had no chance to be called."""
+        if self.has_stepped and not self.in_update:
+            self.constraint.stop_waiting()
 
     def report_non_finite(self, weights: Sequence[Weight]) -> list[str]:
         broken = non_finite(weights)

@@ -9,8 +9,9 @@ from lightning_lip.weights.weight import Weight
 
 
 def in_both(weights: Sequence[Weight], others: Sequence[Weight]) -> list[str]:
-    taken = {id(other.tensor) for other in others if not other.compute}
-    return [weight.name for weight in weights if not weight.compute and id(weight.tensor) in taken]
+    weights, others = ([w for w in each if not (w.compute or w.is_possible)] for each in (weights, others))
+    taken = {id(parameter) for other in others for parameter in other.parameters}
+    return [weight.name for weight in weights if not taken.isdisjoint(map(id, weight.parameters))]
 
 
 def refuse_computed(weights: Sequence[Weight], owner: str) -> None:

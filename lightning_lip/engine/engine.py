@@ -72,9 +72,9 @@ class Engine:
         except ValueError as error:
             messages.warn(f"{self.constraint.name} could not check the weights before {before}: {error}")
 
-    def set_limit(self, value: float) -> None:
+    def set_limit(self, value: Any) -> None:
         """In a plain loop it holds at once. An adapter waits for the batch's end, when no graph is live."""
-        self.constraint.limit.set(value)
+        self.constraint.set_limit(value)
         if self.attachment and self.attachment.loop is Loop.PLAIN:
             self.attachment.check(Occasion.BATCH)
 

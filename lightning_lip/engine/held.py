@@ -21,11 +21,18 @@ def tensors(weights: Sequence[Weight]) -> list[Tensor]:
     return [weight.tensor for weight in weights]
 
 
+def has_gradient(weight: Weight) -> bool:
+    if weight.tensor.grad is not None or weight.adapter is None:
+        return weight.tensor.grad is not None
+    return any(factor.grad is not None for factor in weight.adapter.parameters)
+
+
 class Share(NamedTuple):
     """What one optimizer holds."""
 
     ids: list[int]
     weights: Weights
+    is_of_model: bool
     has_newcomers: bool  # Parameters that have joined the model since it was last seen.
 
 
@@ -36,7 +43,7 @@ class HeldWeights:
         for weight in weights:
             weight.pinned = weight.tensor
         self.weights = weights
-        self.by_identity = {id(weight.tensor): weight for weight in weights}
+        self.by_identity = {id(parameter): weight for weight in weights for parameter in weight.parameters}
         # The weights that step together are also measured together, so that their vectors stay in one tensor.
         self.groups = [weights]
         self._module = weakref.ref(module)
@@ -69,10 +76,11 @@ class HeldWeights:
     def share_of(self, optimizer: Optimizer) -> Share:
         ids, share = parameter_ids(optimizer), self._shares.get(optimizer)
         if share is None or share.ids != ids:
-            weights = tuple(self.by_identity[key] for key in dict.fromkeys(ids) if key in self.by_identity)
+            weights = tuple(dict.fromkeys(self.by_identity[key] for key in ids if key in self.by_identity))
             module = self._module()
             joined = set() if module is None else set(of_torch.parameter_ids(module)).difference(self._model_ids)
-            share = self._shares[optimizer] = Share(ids, weights, not joined.isdisjoint(ids))
+            is_of_model = not set(ids).isdisjoint(self._model_ids)
+            share = self._shares[optimizer] = Share(ids, weights, is_of_model, not joined.isdisjoint(ids))
         return share
 
     def group(self, weights: Weights) -> None:

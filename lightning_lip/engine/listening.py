@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -45,11 +45,14 @@ class StepListener(Follower):
     def _trains(self, ids: Sequence[int]) -> bool:
         module = self.module()
         layers = [layer for reference in self._layers if (layer := reference()) is not None]
+        parameters: list[Tensor] = [parameter for layer in layers for parameter in layer.parameters()]
         if module is not None:
             if {id(parameter) for parameter in module.parameters()}.isdisjoint(ids):
                 return False
-            layers = [weight.layer for weight in self._choose(module)]
-        trained = {id(parameter) for layer in layers for parameter in layer.parameters() if parameter.requires_grad}
+            weights = [weight for weight in self._choose(module) if not weight.is_possible]
+            parameters = [parameter for weight in weights for parameter in weight.layer.parameters()]
+            parameters += [factor for weight in weights if weight.adapter for factor in weight.adapter.parameters]
+        trained = {id(parameter) for parameter in parameters if parameter.requires_grad}
         return not trained.isdisjoint(ids) or (module is not None and not trained)
 
     @override

@@ -35,7 +35,7 @@ class Replicas:
     def start(self, undo: ExitStack) -> None:
         """Set up whatever `look` needs."""
 
-    def look(self, weights: Sequence[Weight]) -> None:
+    def look(self, weights: Sequence[Weight], *, counts_frozen: bool) -> None:
         """Called where all ranks are known to take part."""
 
 
@@ -67,12 +67,12 @@ class FoundReplicas(Replicas):
             self._wrappers.add(parent)
             self._has_news = True
 
-    def look(self, weights: Sequence[Weight]) -> None:
+    def look(self, weights: Sequence[Weight], *, counts_frozen: bool) -> None:
         if not dist.is_initialized():
             return
         if self._has_news:
             self._has_news = False
-            trained = {id(weight.tensor) for weight in weights if weight.tensor.requires_grad}
+            trained = {id(p) for weight in weights for p in weight.parameters if p.requires_grad or counts_frozen}
             held = {wrapper: set(map(id, wrapper.parameters())) for wrapper in self._wrappers}
             self._own = weakref.WeakSet(wrapper for wrapper, ids in held.items() if ids & trained)
             groups = {wrapper.process_group for wrapper in self._own}

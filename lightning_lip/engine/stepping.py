@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_lip.constraints.constraint import Occasion, Weights
 from lightning_lip.engine import conflicts
 from lightning_lip.engine.attachment import Attachment, Loop
-from lightning_lip.engine.held import tensors
+from lightning_lip.engine.held import has_gradient, tensors
 from lightning_lip.engine.steps import Follower
 from lightning_lip.internals import of_torch
 from lightning_lip.weights.weight import Weight
@@ -47,10 +47,13 @@ class Stepping(Follower):
     @override
     def follows(self, optimizer: Optimizer) -> bool:
         share = self.attachment.held.share_of(optimizer)
-        return bool(share.weights) or share.has_newcomers
+        return bool(share.weights) or share.has_newcomers or (share.is_of_model and self._constraint.drifts_in_forward)
+
+    def _steps_a_map(self, optimizer: Optimizer) -> bool:
+        return not all(weight.is_possible for weight in self.attachment.held.share_of(optimizer).weights)
 
     def refuse_lbfgs(self, optimizer: Optimizer) -> None:
-        if isinstance(optimizer, LBFGS) and self.attachment.held.share_of(optimizer).weights:
+        if isinstance(optimizer, LBFGS) and self._steps_a_map(optimizer):
             raise conflicts.repeated_evaluation(optimizer, self._constraint.name)
 
     @override
@@ -60,7 +63,7 @@ class Stepping(Follower):
     @override
     def before_closure(self, optimizer: Optimizer, *, is_disturbed: bool) -> None:
         self.refuse_lbfgs(optimizer)
-        if is_disturbed and self.attachment.held.share_of(optimizer).weights:
+        if is_disturbed and self._steps_a_map(optimizer):
             raise conflicts.repeated_evaluation(optimizer, self._constraint.name)
 
     def _follow_model(self, optimizer: Optimizer) -> None:
@@ -68,7 +71,7 @@ class Stepping(Follower):
         share = attachment.held.share_of(optimizer)
         is_seen = bool(self._edit_counts)  # By `start_batch`.
         has_changed = share.has_newcomers or not (is_seen or attachment.held.are_of_same_kind(share.weights))
-        attachment.replicas.look(attachment.held.weights)
+        attachment.look_for_replicas()
         if self._constraint.adjusts_gradients and attachment.replicas.may_leave_early:
             raise conflicts.uneven_steps(self._constraint.name)
         if has_changed or attachment.needs_whole_check or attachment.has_other_ranks:
@@ -76,7 +79,7 @@ class Stepping(Follower):
 
     def _measure(self, weights: Weights) -> None:
         counts = [self._edit_counts.pop(weight, None) for weight in weights]
-        if counts != of_torch.edit_counts(tensors(weights)):
+        if counts != of_torch.edit_counts(tensors(weights)) or (weights and self._constraint.drifts_in_forward):
             self._constraint.check(weights, Occasion.BATCH)
 
     def _only_makes_state(self, optimizer: Optimizer) -> bool:
@@ -94,12 +97,12 @@ class Stepping(Follower):
         if self._only_makes_state(optimizer):
             return
         self._follow_model(optimizer)
-        weights = tuple(weight for weight in self._held_by(optimizer) if weight.tensor.grad is not None)
+        weights = tuple(filter(has_gradient, self._held_by(optimizer)))
         attachment.held.group(weights)
         self._measure(weights)
         if self._constraint.adjusts_gradients:
             attachment.watch_gradients(weights)
-            if new := tuple(weight for weight in weights if gradients.is_new(weight.tensor)):
+            if new := tuple(w for w in weights if w.tensor.grad is not None and gradients.is_new(w.tensor)):
                 self._constraint.before_step(new)
                 gradients.note_adjusted(tensors(new))
         self._prepared[optimizer] = weights
@@ -132,7 +135,7 @@ class Stepping(Follower):
     def switching(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         self._follow_model(optimizer)
         # Before its first step it has no state, and moves nothing.
-        weights = tuple(weight for weight in self._held_by(optimizer) if optimizer.state.get(weight.tensor))
+        weights = tuple(w for w in self._held_by(optimizer) if any(map(optimizer.state.get, w.parameters)))
         self._measure(weights)
         return self._changing(weights)
 
@@ -140,12 +143,14 @@ class Stepping(Follower):
     def after_step(self, optimizer: Optimizer, *, is_complete: bool) -> None:
         stepped = self._prepared.pop(optimizer, ())
         self.attachment.gradients.note_step(tensors(stepped))
+        self.attachment.has_stepped = True
         if is_complete and self.attachment.loop is Loop.PLAIN:
-            weights = self._held_by(optimizer)
+            held = self.attachment.held
+            weights = held.shaped(held.weights) if self._constraint.drifts_in_forward else self._held_by(optimizer)
             count = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
             # Some optimizers move weights that have no gradient.
-            if len(stepped) < len(weights) and (idle := tuple(w for w in weights if w.tensor.grad is None)):
-                self._constraint.check(idle, Occasion.BATCH)
+            if len(stepped) < len(weights) and (idle := set(self._not_in_update(weights)).difference(stepped)):
+                self._constraint.check(tuple(weight for weight in weights if weight in idle), Occasion.BATCH)
             if count % _STEPS_BETWEEN_REVIEWS == 0:
                 self._constraint.check(stepped, Occasion.TRAINING)
                 self.attachment.report_non_finite(weights)

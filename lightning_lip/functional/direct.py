@@ -92,5 +92,8 @@ def make_exact(matrices: Matrices, estimate: Estimate) -> Estimate:
         size = max(_MAX_JOINT_ENTRIES // (m * n), 1)
         for start in range(first, end, size):
             at = slice(start, min(start + size, end))
-            sigma[at], u[at, :m], v[at, :n] = _top_singular_triples(torch.stack(singles[at]), estimate.block[at, :, :m])
+            joined = torch.stack(singles[at])
+            if matrices.low_rank:
+                joined.baddbmm_(matrices.low_rank[0][at, :m], matrices.low_rank[1][at, :, :n])
+            sigma[at], u[at, :m], v[at, :n] = _top_singular_triples(joined, estimate.block[at, :, :m])
     return estimate._replace(sigma=sigma, u=u, v=v)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_lip.functional.layout import Layout, Slot
+from lightning_lip.functional.numerics import widest
 
 _MIN_BANDED_ENTRIES = 2**17
 _MIN_BAND_ROWS = 64
@@ -119,10 +120,14 @@ class Scattered:
 
 
 class Matrices(NamedTuple):
-    """One map for each slot of the layout; None where another rank answers for the same shard."""
+    """One map for each slot of the layout; None where another rank answers for the same shard.
+
+    `low_rank` is a term that is added to each, as padded factors (L, M, r) and (L, r, N), which every rank has whole.
+    """
 
     maps: Sequence[LinearMap | None]
     layout: Layout
+    low_rank: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Matrices":
@@ -136,7 +141,8 @@ class Matrices(NamedTuple):
         for matrix, source, out in zip(self.maps, layout.by_rows(vectors), layout.by_columns(result), strict=True):
             if matrix is not None:
                 matrix.left(source, out)
-        return layout.total_(result)
+        layout.total_(result)
+        return result.baddbmm_(vectors @ self.low_rank[0], self.low_rank[1]) if self.low_rank else result
 
     def right(self, vectors: Tensor) -> Tensor:
         """Wv for each row v of `vectors`: (L, k, N) to (L, k, M)."""
@@ -145,4 +151,18 @@ class Matrices(NamedTuple):
         for matrix, source, out in zip(self.maps, layout.by_columns(vectors), layout.by_rows(result), strict=True):
             if matrix is not None:
                 matrix.right(source, out)
-        return layout.total_(result)
+        layout.total_(result)
+        return result.baddbmm_(vectors @ self.low_rank[1].mT, self.low_rank[0].mT) if self.low_rank else result
+
+    def frobenius_norms(self) -> Tensor:
+        """(L,)."""
+        layout = self.layout
+        parts = torch.zeros(len(layout.shapes), dtype=layout.dtype, device=layout.device)
+        for matrix, out in zip(self.maps, layout.by_slot(parts), strict=True):
+            if matrix is not None:
+                out.copy_(matrix.frobenius_norms())
+        squares = layout.total_(widest(parts).square())
+        if self.low_rank:  # ‖W + BA‖² = ‖W‖² + ⟨2·Bᵀ(W + BA) − BᵀBA, A⟩
+            ups, downs = self.low_rank
+            squares += (widest(2 * self.left(ups.mT.contiguous()) - ups.mT @ ups @ downs) * downs).sum((1, 2))
+        return squares.clamp_min(0).sqrt()

@@ -10,13 +10,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.comptime import comptime as comptime
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
+
+DispatchMode = TorchDispatchMode
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def split_factors(tensor: DTensor) -> list[int]:
@@ -55,6 +69,34 @@ def register_uncopied_pre_hook(layer: nn.Module, hook: Callable[..., None]) -> R
     for hooks in (layer._forward_pre_hooks, layer._forward_pre_hooks_with_kwargs):
         vars(hooks).setdefault("__reduce_ex__", _Uncopied(hooks)).keys.add(handle.id)
     return handle
+
+
+def forward_hooks(layer: nn.Module) -> dict[int, Any]:
+    return layer._forward_hooks
+
+
+def parameter_table(layer: nn.Module) -> object:
+    """The container in which a layer keeps its own parameters."""
+    return layer._parameters
+
+
+def traced_call(context: Any) -> tuple[str, Callable[[], tuple[Any, Any]]]:
+    """From a `comptime` callback: the local `key`, and a way to make stand-ins for the locals `args` and `kwargs`."""
+
+    def stand_in(proxy: torch.fx.Proxy) -> Any:
+        value = proxy.node.meta["example_value"]
+        if not isinstance(value, Tensor):
+            return value.node.hint
+        shape = [size if isinstance(size, int) else size.node.hint for size in value.shape]
+        # Ones are harmless to divide by, and zeros are valid as indices.
+        is_index = not (value.is_floating_point() or value.dtype == torch.bool)
+        return torch.full(shape, int(not is_index), dtype=value.dtype, device=value.device)
+
+    def call() -> tuple[Any, Any]:
+        args, kwargs = (context.get_local(name).as_proxy() for name in ("args", "kwargs"))
+        return tree_map_only(torch.fx.Proxy, stand_in, args), tree_map_only(torch.fx.Proxy, stand_in, kwargs)
+
+    return context.get_local("key").as_python_constant(), call
 
 
 def parameter_ids(module: nn.Module) -> list[int]:

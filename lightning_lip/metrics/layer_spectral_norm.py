@@ -1,6 +1,7 @@
 """Each layer's σ₁, as a torchmetrics Metric."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,10 +15,9 @@ from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
 from lightning_lip.functional.spectral import Estimator
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
-from lightning_lip.weights.batch import in_batches
-from lightning_lip.weights.coverage import weight_matrices
-from lightning_lip.weights.input_sizes import observed_by
-from lightning_lip.weights.selection import Patterns, Selection
+from lightning_lip.weights.grouping import in_batches
+from lightning_lip.weights.observers import observed_by
+from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
 from lightning_lip.weights.weight import in_eval_mode
 
 
@@ -28,9 +28,14 @@ class LayerSpectralNorm(Metric):
     distributed run `update` sends the first rank's vectors to all, so every rank must call it. With
     `sync_on_compute=False` nothing is sent.
 
+    A stack of matrices reports its largest σ₁. A layer of an unknown type must be seen in a call, so give
+    `update` some `inputs`. Until then its weights go by their names and shapes, with a warning.
+
     Args:
         include: Dotted paths or globs of the weights to measure. By default, all.
         exclude: Dotted paths or globs to leave out.
+        types: Only layers of these classes or their subclasses, as names or classes.
+        blocks: By pattern, the number of separate matrices that a weight's outputs make, such as 3 for Q, K and V.
         conv: `"reshape"` measures a kernel flattened to a matrix. `"operator"` measures the convolution
             itself, at the size of the `inputs` given to `update`, or else of those that it has seen since
             the last update. For that, hooks stay on the layers as long as the metric lives.
@@ -49,19 +54,22 @@ class LayerSpectralNorm(Metric):
     is_differentiable = False
     full_state_update = False
     plot_lower_bound = 0.0
+    _gains: Mapping[str, float] = MappingProxyType({})  # Those that are not 1.
 
     def __init__(
         self,
         *,
         include: Patterns = None,
         exclude: Patterns = None,
+        types: Types = None,
+        blocks: Blocks = None,
         conv: str = "reshape",
         n_power_iterations: arguments.Count | None = None,
         n_vectors: arguments.Count = DEFAULT_VECTORS,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._selection = Selection(include, exclude)
+        self._selection = Selection(include, exclude, types, blocks)
         # Not `add_state`, nor buffers: `reset` would wipe the warm start, `.half()` would round it, and a
         # `MetricCollection` would merge two metrics whose values happen to agree.
         self._tracker = Tracker(Estimator.checked(n_vectors, n_power_iterations), conv)
@@ -81,26 +89,33 @@ class LayerSpectralNorm(Metric):
     def update(self, module: nn.Module, inputs: Tensor | None = None) -> None:
         if not isinstance(module, nn.Module):
             raise ValueError(f"`update` takes the model, an `nn.Module`, but got {type(module).__name__}.")
-        weights = weight_matrices(module, self._selection).weights
-        kernels = self._tracker.watch(weights)
+        tracker = self._tracker
+        coverage = tracker.maps.choose(module, self._selection)
+        weights, kernels = coverage.weights, tracker.watch(coverage)
         if self._has_unchecked_state:
-            self._tracker.adopt(weights, type(self).__name__)
+            tracker.adopt(weights, type(self).__name__)
             self._has_unchecked_state = False
-        if kernels and inputs is not None:
-            self._tracker.sizes.take_seen(kernels)
+        if inputs is not None and (kernels or tracker.maps.is_watching):
+            tracker.sizes.take_seen(kernels)
             # A graph that was compiled before the hooks were added would not call them.
-            with in_eval_mode(module), observed_by(self._tracker.sizes), torch.compiler.set_stance("force_eager"):
+            with (
+                in_eval_mode(module),
+                observed_by(tracker.sizes, tracker.maps),
+                torch.compiler.set_stance("force_eager"),
+            ):
                 module(inputs)
         ranks = Ranks(self.sync_on_compute and self.distributed_available_fn(), self.process_group)
-        self._tracker.follow_sizes(kernels, ranks)
-        synchronize_(self._tracker.refresh(in_batches(weights)), ranks)
+        tracker.settle_forms(weights, ranks)
+        tracker.follow_sizes(kernels, ranks)
+        synchronize_(tracker.refresh(in_batches(weights)), ranks)
         self._measured = [weight.name for weight in weights if weight.is_ready]
-        self._tracker.keep_only(self._measured)
+        self._gains = {w.name: w.known_form.gain for w in weights if w.is_ready and w.known_form.gain != 1}
+        tracker.keep_only(self._measured)
 
     @override
     def compute(self) -> dict[str, Tensor]:
         sigmas = self._tracker.sigmas()
-        return {name: sigmas[name] for name in self._measured}
+        return {name: sigmas[name].max() * self._gains.get(name, 1) for name in self._measured if name in sigmas}
 
     @override
     def reset(self) -> None:
@@ -123,7 +138,7 @@ class LayerSpectralNorm(Metric):
         state = super().state_dict(destination, prefix, keep_vars)
         if self._is_persistent:
             state[f"{prefix}state"] = saved_state.stamp(
-                estimates=self._tracker.state_dict(), measured=list(self._measured)
+                **self._tracker.state_dict(), measured=list(self._measured), gains=dict(self._gains)
             )
         return state
 
@@ -132,6 +147,6 @@ def _load_vectors(metric: LayerSpectralNorm, state_dict: dict[str, Any], prefix:
     if state := state_dict.pop(f"{prefix}state", None):
         saved_state.check_version(state, type(metric).__name__)
         metric.reset()
-        metric._tracker.load_state_dict(state["estimates"])
-        metric._measured = list(state["measured"])
+        metric._tracker.load_state_dict(state)
+        metric._measured, metric._gains = list(state["measured"]), dict(state.get("gains", {}))
         metric._has_unchecked_state = True

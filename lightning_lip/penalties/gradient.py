@@ -64,7 +64,7 @@ class GradientPenalty(Penalty):
     @property
     def target(self) -> float:
         """It may be changed during training."""
-        return self._target.value
+        return float(self._target.value)
 
     @target.setter
     def target(self, value: float) -> None:

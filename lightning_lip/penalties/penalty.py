@@ -34,7 +34,7 @@ class Penalty(ABC):
     @property
     def weight(self) -> float:
         """The factor on the penalty. It may be changed during training; at 0 nothing is computed."""
-        return self._weight.value
+        return float(self._weight.value)
 
     @weight.setter
     def weight(self, value: float) -> None:
@@ -55,6 +55,9 @@ class Penalty(ABC):
 
     def _detach(self) -> None:  # noqa: B027
         """Take any hooks off the model, at the end of a run."""
+
+    def _idle(self, module: nn.Module, inputs: PenaltyInputs) -> None:  # noqa: B027
+        """A training call at which it does not apply."""
 
     @abstractmethod
     def _evaluate(self, module: nn.Module, inputs: PenaltyInputs, *, is_training: bool) -> Tensor:

@@ -71,6 +71,8 @@ class PenaltySet:
             if is_training:
                 self.unused.discard(penalty.name)
             if (is_training and not penalty._take_turn()) or penalty.weight == 0:
+                if is_training:
+                    penalty._idle(module, inputs)
                 continue
             term = penalty.weight * penalty._evaluate(module, inputs, is_training=is_training)
             if stage in _LOG_GROUPS:

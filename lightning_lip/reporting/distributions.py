@@ -23,7 +23,7 @@ _MIN_SPREAD = 1e-11
 
 @torch.no_grad()
 def _shown(weights: Sequence[Weight]) -> list[Weight]:
-    return spread_out([w for w in weights if not (w.is_lazy or is_sharded(w.tensor))], _MAX_LAYERS)
+    return spread_out([w for w in weights if not (w.is_lazy or w.is_possible or is_sharded(w.tensor))], _MAX_LAYERS)
 
 
 def finite_sample(values: Tensor) -> Tensor:
@@ -53,12 +53,18 @@ def entries(weights: Sequence[Weight]) -> dict[str, Tensor]:
     return {weight.name: finite_sample(weight.tensor) for weight in _shown(weights)}
 
 
+def _matrices(weight: Weight) -> Tensor:
+    form, tensor = weight.form or weight.guess, weight.tensor
+    assert form is not None
+    matrices = form.matrices(tensor.to(working_dtype(tensor.dtype)))
+    if weight.adapter and (factors := weight.adapter.factors(form, tensor.shape, matrices.dtype)):
+        matrices = matrices.baddbmm(*factors)
+    return matrices.cpu() * form.gain
+
+
 @torch.no_grad()
 def singular_values(weights: Sequence[Weight]) -> dict[str, Tensor]:
-    """Of each weight flattened to a matrix. Very large and non-finite ones are left out."""
-    matrices = {weight.name: weight.tensor.transpose(0, weight.output_axis) for weight in _shown(weights)}
-    return {
-        name: finite_sample(torch.linalg.svdvals(matrix.flatten(1).to("cpu", working_dtype(matrix.dtype))))
-        for name, matrix in matrices.items()
-        if matrix.numel() <= _MAX_DECOMPOSED_ENTRIES and matrix.isfinite().all()
-    }
+    """Of each weight's matrices, with kernels flattened. Very large and non-finite ones are left out."""
+    shown = (w for w in _shown(weights) if w.tensor.numel() <= _MAX_DECOMPOSED_ENTRIES)
+    stacks = ((weight.name, _matrices(weight)) for weight in shown)
+    return {name: finite_sample(torch.linalg.svdvals(stack)) for name, stack in stacks if stack.isfinite().all()}

@@ -17,10 +17,13 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from lightning_lip.functional.spectral import Estimator
 from lightning_lip.reporting import distributions
 from lightning_lip.reporting.history import History, spread_out, worst
-from lightning_lip.weights.coverage import weight_matrices
+from lightning_lip.spectrum.ranks import Ranks
+from lightning_lip.spectrum.tracker import Tracker
 from lightning_lip.weights.selection import Patterns, Selection
+from lightning_lip.weights.weight import Weight
 
 __all__ = ["bounds", "heat_map", "histograms", "singular_values", "weights"]
 
@@ -102,12 +105,21 @@ def histograms(samples: Mapping[str, Tensor], label: str) -> Figure:
     return figure
 
 
+def _chosen(module: nn.Module, include: Patterns, exclude: Patterns) -> list[Weight]:
+    """In the forms that any component has seen their layers give them."""
+    tracker = Tracker(Estimator(), "reshape")
+    coverage = tracker.maps.choose(module, Selection(include, exclude))
+    tracker.watch(coverage)
+    tracker.settle_forms(coverage.weights, Ranks())
+    tracker.release()
+    return coverage.weights
+
+
 def singular_values(module: nn.Module, *, include: Patterns = None, exclude: Patterns = None) -> Figure:
     """The spectra of up to 16 evenly spaced weights, with kernels flattened to matrices."""
-    chosen = weight_matrices(module, Selection(include, exclude)).weights
-    return histograms(distributions.singular_values(chosen), "singular value")
+    return histograms(distributions.singular_values(_chosen(module, include, exclude)), "singular value")
 
 
 def weights(module: nn.Module, *, include: Patterns = None, exclude: Patterns = None) -> Figure:
     """The entries of up to 16 evenly spaced weights."""
-    return histograms(distributions.entries(weight_matrices(module, Selection(include, exclude)).weights), "weight")
+    return histograms(distributions.entries(_chosen(module, include, exclude)), "weight")

@@ -41,6 +41,8 @@ class DeviceWatch:
         is_trusted = looks_untouched and self._calm.issuperset(names) and self._restless.isdisjoint(names)
         edited, turned, small = edits.repair_on_device(self._normalizer, batch, iterate=not is_trusted)
         flags = torch.stack([edited, small, turned * looks_untouched, turned * is_trusted])
+        if batch.size > len(names):
+            flags = torch.stack([flags[:, rows].any(dim=1) for rows in batch.rows], dim=1)
         self._flags[names] = self._flags.get(names, 0) + flags
         self._checks[names] = self._checks.get(names, 0) + looks_untouched
         self._edit_counts[names] = counts

@@ -31,6 +31,10 @@ class _Sigmas(torch.autograd.Function):
 
 
 def differentiable_sigmas(batch: WeightBatch, estimate: Estimate) -> Tensor:
-    """The estimates (L,), with the gradient of σ₁ at the batch's weights."""
+    """The estimates (L,), with the gradient of σ₁ at the batch's weights and their adapters."""
     sigmas: Tensor = _Sigmas.apply(batch, estimate, *batch.tensors())  # type: ignore[no-untyped-call, unused-ignore]
+    if any(weight.adapter for weight in batch.weights):
+        with torch.autocast(batch.layout.device.type, enabled=False):
+            gains = batch.adapter_gains(estimate)
+        sigmas = sigmas + (gains - gains.detach())
     return sigmas

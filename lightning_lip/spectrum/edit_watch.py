@@ -9,7 +9,8 @@ from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.spectrum import edits
 from lightning_lip.spectrum.device_watch import DeviceWatch
 from lightning_lip.spectrum.normalizer import Normalizer
-from lightning_lip.weights.batch import WeightBatch, in_batches
+from lightning_lip.weights.batch import WeightBatch
+from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.weight import Weight
 
 # Edits in a row that are taken for training by hand.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import compress, repeat
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from lightning_lip.functional.power_iteration import Estimate, converge
 from lightning_lip.functional.spectral import with_relative_sketch
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.spectrum.ranks import Ranks
-from lightning_lip.weights.batch import OperatorBatch, WeightBatch, in_batches
+from lightning_lip.weights.batch import OperatorBatch, WeightBatch
+from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.weight import Weight
 
 # How closely Wv = σu must hold for state without a sketch, which may come from a device that rounds to TF32.
@@ -31,7 +32,7 @@ class Reading(NamedTuple):
     is_edited: Tensor
 
 
-def _tolerance(batch: WeightBatch) -> float:
+def tolerance_of(batch: WeightBatch) -> float:
     layout = batch.layout
     is_convolution = isinstance(batch, OperatorBatch)
     return sketch.sketch_tolerance(layout.rows, layout.dtype, layout.device, is_convolution=is_convolution)
@@ -54,7 +55,7 @@ def read(normalizer: Normalizer, batch: WeightBatch) -> Reading:
         return Reading(now, relative * factors.norms[:, None], is_edited)
     then = estimate.sketch * factors.norms[:, None]
     return Reading(
-        now, then, _differs(sketch.lengths(now - then), sketch.lengths(then), factors.norms, _tolerance(batch))
+        now, then, _differs(sketch.lengths(now - then), sketch.lengths(then), factors.norms, tolerance_of(batch))
     )
 
 
@@ -70,7 +71,7 @@ def _flags(normalizer: Normalizer, batch: WeightBatch) -> list[bool]:
         return read(normalizer, batch).is_edited.tolist()
     then = estimate.sketch * factors.norms.unsqueeze(1)
     numbers = sketch.lengths(batch.sketches() - then).tolist(), sketch.lengths(then).tolist(), factors.norms.tolist()
-    return list(map(_differs, *numbers, repeat(_tolerance(batch))))
+    return list(map(_differs, *numbers, repeat(tolerance_of(batch))))
 
 
 def edited(normalizer: Normalizer, batches: Sequence[WeightBatch]) -> list[Weight]:
@@ -78,7 +79,7 @@ def edited(normalizer: Normalizer, batches: Sequence[WeightBatch]) -> list[Weigh
     if not batches:
         return []
     with full_precision_no_grad(batches[0].layout.device):
-        return [w for batch in batches for w in compress(batch.weights, _flags(normalizer, batch))]
+        return [w for batch in batches for w in batch.flagged(_flags(normalizer, batch))]
 
 
 def _judge(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:
@@ -94,7 +95,7 @@ def _judge(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:
         torch.cat([sketches * shares[0], images * shares[1]], dim=1)
         for sketches, images in zip(reading[:2], _top_images(normalizer, batch), strict=True)
     )
-    return sketch.is_alike(now, then), sketch.turn(now, then) > 2 * _tolerance(batch)
+    return sketch.is_alike(now, then), sketch.turn(now, then) > 2 * tolerance_of(batch)
 
 
 def repair(normalizer: Normalizer, weights: Sequence[Weight]) -> list[Weight]:
@@ -107,8 +108,12 @@ def repair(normalizer: Normalizer, weights: Sequence[Weight]) -> list[Weight]:
     for batch in in_batches(weights):
         with full_precision_no_grad(batch.layout.device):
             is_small, is_turned = _judge(normalizer, batch)
-            kept += compress(batch.weights, is_small.tolist())
-            turned += compress(batch.weights, (is_small & is_turned).tolist())
+            carried = batch.flagged(is_small.tolist())
+            kept += carried
+            turned += batch.flagged((is_small & is_turned).tolist())
+            if batch.size > len(batch.weights):  # In a stack that keeps its scales, a replaced matrix gives up its own.
+                is_replaced = batch.per_row([weight in carried for weight in batch.weights]) & ~is_small
+                batch.multiply_(torch.where(is_replaced, normalizer.latest(batch)[1].scales.reciprocal(), 1.0))
     normalizer.renew(in_batches(kept), Ranks())
     normalizer.restart(in_batches(sorted(set(weights) - set(kept), key=lambda weight: weight.name)), Ranks())
     return turned
@@ -137,7 +142,7 @@ def repair_on_device(normalizer: Normalizer, batch: WeightBatch, *, iterate: boo
         normalizer.tracker.store(batch, Estimate(**merged))
         # Most factors are 1, and those weights may be part of a live graph.
         batch.multiply_(torch.where(is_edited, carried / normalizer.latest(batch)[1].divisors, 1.0), unseen=True)
-        is_turned = is_edited & ~(sketch.turn(now, then) <= 2 * _tolerance(batch))
+        is_turned = is_edited & ~(sketch.turn(now, then) <= 2 * tolerance_of(batch))
         return torch.stack([is_edited, is_turned, is_turned & is_small])
 
 

@@ -13,13 +13,11 @@ from torch import Tensor
 
 from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
+from lightning_lip.spectrum.limits import MAX_KNOWN_BATCHES, Limits
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
 from lightning_lip.weights.batch import WeightBatch
 from lightning_lip.weights.sharding import dense_gradient
-
-# With layers that are skipped at random, each step can bring new batches.
-_MAX_KNOWN_BATCHES = 1024
 
 
 class Factors(NamedTuple):
@@ -36,25 +34,22 @@ class Normalizer:
 
     Args:
         tracker: Holds the estimates.
-        target: The σ₁ that the weights have now.
-        is_cap: Whether a weight below the target is left alone.
+        limits: Those that the weights meet now.
     """
 
-    def __init__(self, tracker: Tracker, target: float, is_cap: bool) -> None:
-        self.tracker = tracker
-        self.target = target
-        self.is_cap = is_cap
+    def __init__(self, tracker: Tracker, limits: Limits) -> None:
+        self.tracker, self.limits = tracker, limits
         # A step needs the same factors four times. They last as long as the σ₁ that they came from.
         self._known: dict[tuple[str, ...], tuple[Tensor, Factors]] = {}
         self._raw: set[tuple[str, ...]] = set()
 
-    def factors(self, sigma: Tensor) -> Factors:
-        tiny = torch.finfo(sigma.dtype).tiny
+    def factors(self, batch: WeightBatch, sigma: Tensor) -> Factors:
+        tiny, target = torch.finfo(sigma.dtype).tiny, self.limits.of(batch)
         finite = sigma.nan_to_num(0.0, 0.0, 0.0)
-        ratios = finite / self.target
-        is_scaled = ratios > (1.0 if self.is_cap else tiny)
+        ratios = finite / target
+        is_scaled = ratios > (1.0 if self.limits.is_cap else tiny)
         divisors = torch.where(is_scaled, ratios, 1.0)
-        correction = is_scaled.to(ratios.dtype).div_(-self.target)
+        correction = is_scaled.to(ratios.dtype).div_(-target)
         return Factors(divisors, divisors.clamp(tiny**0.25, tiny**-0.25), finite.div_(divisors), correction)
 
     def latest(self, batch: WeightBatch) -> tuple[Estimate, Factors]:
@@ -62,9 +57,9 @@ class Normalizer:
         assert estimate is not None, f"{batch.names} were never normalized"
         known = self._known.get(batch.names)
         if known is None or known[0] is not estimate.sigma:
-            if len(self._known) >= _MAX_KNOWN_BATCHES:
+            if len(self._known) >= MAX_KNOWN_BATCHES:
                 self._known.clear()
-            known = self._known[batch.names] = estimate.sigma, self.factors(estimate.sigma)
+            known = self._known[batch.names] = estimate.sigma, self.factors(batch, estimate.sigma)
         return estimate, known[1]
 
     def correct_gradients(self, batches: Sequence[WeightBatch], ranks: Ranks, sizes: Sequence[int]) -> Sequence[float]:
@@ -79,7 +74,7 @@ class Normalizer:
             # DDP has already averaged the gradients, so from here on every rank must use the same numbers.
             agreed = ranks.broadcast_([*alignments, *(part for parts in directions for part in parts)], sizes)
             for batch, dense, alignment, parts in zip(batches, gradients, alignments, directions, strict=True):
-                if self.is_cap:
+                if self.limits.is_cap:
                     # A gradient that would shrink the weight passes whole, or it could never leave the cap.
                     alignment.clamp_max_(0.0)
                 factors = self.latest(batch)[1]
@@ -91,22 +86,24 @@ class Normalizer:
         return agreed
 
     @torch.no_grad()
-    def restore_raw(self, batches: Sequence[WeightBatch]) -> None:
+    def restore_raw(self, batches: Sequence[WeightBatch], *, unseen: bool = False) -> None:
         """W ← s·W."""
         for batch in batches:
-            batch.multiply_(self.latest(batch)[1].scales)
+            batch.multiply_(self.latest(batch)[1].scales, unseen=unseen)
             self._raw.add(batch.names)
 
     @torch.no_grad()
     def normalize(self, batches: Sequence[WeightBatch], ranks: Ranks, *, settle: bool = False) -> None:
         """s ← σ₁(R) / target, and W ← R / s. With `settle`, σ₁ is iterated until it stops moving."""
         synchronize_(self.tracker.refresh(batches, settle=settle), ranks)
-        self._divide(batches)
+        self.divide(batches)
 
-    def _divide(self, batches: Sequence[WeightBatch]) -> None:
+    @torch.no_grad()
+    def divide(self, batches: Sequence[WeightBatch], *, unseen: bool = False) -> None:
+        """W ← R / s, by the latest estimates."""
         for batch in batches:
             self._raw.discard(batch.names)
-            batch.multiply_(self.latest(batch)[1].divisors.reciprocal())
+            batch.multiply_(self.latest(batch)[1].divisors.reciprocal(), unseen=unseen)
 
     def restart(self, batches: Sequence[WeightBatch], ranks: Ranks) -> None:
         """Take the weights, as they are, for R."""
@@ -122,15 +119,15 @@ class Normalizer:
     def recover(self, batches: Sequence[WeightBatch]) -> None:
         """Normalize after an interrupted step, without the other ranks, which may be gone."""
         # Shards cannot be measured alone, so they get their latest scale.
-        self._divide([batch for batch in batches if batch.layout.is_sharded and batch.names in self._raw])
+        self.divide([batch for batch in batches if batch.layout.is_sharded and batch.names in self._raw])
         # Any other weight may be raw or not, so it is measured anew.
         self.restart([batch for batch in batches if not batch.layout.is_sharded], Ranks())
 
     @torch.no_grad()
-    def retarget(self, batches: Sequence[WeightBatch], target: float, is_cap: bool) -> None:
+    def retarget(self, batches: Sequence[WeightBatch], limits: Limits) -> None:
         """Rescale the weights, which must be all that are tracked, for other settings. R stays as it is."""
         before = [self.latest(batch)[1].divisors for batch in batches]
-        self.target, self.is_cap = target, is_cap
+        self.limits = limits
         self._known.clear()
         for batch, divisors in zip(batches, before, strict=True):
             batch.multiply_(divisors / self.latest(batch)[1].divisors)

@@ -52,6 +52,13 @@ class Ranks(NamedTuple):
             dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, which may be any object."""
+        values = [value] * (dist.get_world_size(self.group) if self.are_many else 1)
+        if self.are_many:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
     def maximum_(self, values: Tensor) -> Tensor:
         if self.are_many:
             dist.all_reduce(values, dist.ReduceOp.MAX, self.group)

@@ -9,17 +9,22 @@ from torch import Tensor
 
 from lightning_lip import arguments, messages
 from lightning_lip.functional.convolution import Size
-from lightning_lip.functional.layout import Layout, Shape
+from lightning_lip.functional.layout import Shape
 from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.functional.spectral import Estimator
+from lightning_lip.spectrum.firsts import FirstSigmas
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.batch import WeightBatch
-from lightning_lip.weights.coverage import CONV_MODES
+from lightning_lip.weights.coverage import CONV_MODES, Coverage
+from lightning_lip.weights.form import Form
 from lightning_lip.weights.input_sizes import InputSizes
+from lightning_lip.weights.maps import Maps
 from lightning_lip.weights.selection import plain_name
 from lightning_lip.weights.sharding import is_sharded
 from lightning_lip.weights.weight import Weight
+
+Row = int | slice
 
 
 @dataclass
@@ -36,37 +41,49 @@ class _Record:
         is_same = self.is_whole and self.names == batch.names and self.shapes == layout.shapes
         return is_same and (sigma.dtype, sigma.device) == (layout.dtype, layout.device)
 
-    def cropped(self, row: int) -> Estimate:
-        """One weight's estimate, as views without the batch axis or padding."""
-        (m, n), (sigma, u, v, block, momentum, sketch) = self.shapes[row], self.estimate
+    def cropped(self, row: Row) -> Estimate:
+        """One weight's estimate, as views without padding. Only that of a stack keeps the batch axis."""
+        m, n = self.shapes[row if isinstance(row, int) else row.start]
+        sigma, u, v, block, momentum, sketch = self.estimate
         sketch = None if sketch is None else sketch[row, :n]
         return Estimate(sigma[row], u[row, :m], v[row, :n], block[row, :, :m], momentum[row, :, :m], sketch)
 
 
-def _shape(single: Estimate) -> Shape:
-    return len(single.u), len(single.v)
+def _row(rows: slice) -> Row:
+    return int(rows.start) if rows.stop - rows.start == 1 else rows
 
 
-def _padded(singles: Sequence[Estimate], layout: Layout) -> Estimate:
+def _shape(single: Estimate) -> tuple[int, ...]:
+    """Of the matrix, or of the stack."""
+    return *single.u.shape, single.v.shape[-1]
+
+
+def _shape_of(weight: Weight) -> tuple[int, ...]:
+    return (weight.count, *weight.matrix_shape) if weight.count > 1 else weight.matrix_shape
+
+
+def _padded(singles: Sequence[Estimate], batch: WeightBatch) -> Estimate:
+    layout = batch.layout
     # A resumed run may use another `n_vectors`, so that blocks differ until each is next refreshed.
-    k = min(len(single.block) for single in singles)
+    k = min(single.block.shape[-2] for single in singles)
     sizes = [(), (layout.rows,), (layout.columns,), (k, layout.rows), (k, layout.rows)]
     if all(single.sketch is not None for single in singles):
         sizes.append((layout.columns,))
-    joined = Estimate(*(torch.zeros(len(singles), *size, dtype=layout.dtype, device=layout.device) for size in sizes))
-    for row, single in enumerate(singles):
-        m, n = _shape(single)
+    joined = Estimate(*(torch.zeros(batch.size, *size, dtype=layout.dtype, device=layout.device) for size in sizes))
+    for row, single in zip(batch.rows, singles, strict=True):
+        m, n = _shape(single)[-2:]
         joined.sigma[row], joined.u[row, :m], joined.v[row, :n] = single.sigma, single.u, single.v
-        joined.block[row, :, :m], joined.momentum[row, :, :m] = single.block[:k], single.momentum[:k]
+        joined.block[row, :, :m], joined.momentum[row, :, :m] = single.block[..., :k, :], single.momentum[..., :k, :]
         if joined.sketch is not None and single.sketch is not None:
             joined.sketch[row, :n] = single.sketch
     return joined
 
 
 class Tracker:
-    """Holds vectors by weight name, and neither a model nor a copy of its weights."""
+    """Holds vectors by weight name, and neither a model nor a copy of its weights.
 
-    _keeps_sketches = False  # For one that was pickled in format 1.
+    Its σ₁ are those of the tensors, without their gains.
+    """
 
     def __init__(self, estimator: Estimator, conv: str, *, keeps_sketches: bool = False) -> None:
         self.estimator = estimator
@@ -78,7 +95,19 @@ class Tracker:
                 "`exact=True` cannot go with `conv='operator'`: a convolution's matrix is too large to decompose. "
                 "Raise `n_power_iterations` for a closer estimate, and use `audit` for a true bound."
             )
-        self._rows: dict[str, tuple[_Record, int]] = {}
+        self.maps = Maps(self._measures_operators, self.reform)
+        self.firsts = FirstSigmas()
+        self._rows: dict[str, tuple[_Record, Row]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "maps": self.maps.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.maps = Maps(self._measures_operators, self.reform)
+        self.maps.load_state_dict(state.get("maps", {"forms": {}, "keeps_guesses": bool(self._rows)}))
+        if "maps" not in state:  # Pickled in format 1.
+            self._keeps_sketches, self.firsts = False, FirstSigmas()
 
     def __contains__(self, name: str) -> bool:
         return name in self._rows
@@ -88,7 +117,7 @@ class Tracker:
 
     def fits(self, weight: Weight) -> bool:
         """Whether it has an estimate of the weight's name and shape."""
-        return weight.name in self._rows and _shape(self.single(weight.name)) == weight.matrix_shape
+        return weight.name in self._rows and _shape(self.single(weight.name)) == _shape_of(weight)
 
     def settings(self) -> dict[str, Any]:
         return {"conv": "operator" if self._measures_operators else "reshape", **asdict(self.estimator)}
@@ -104,25 +133,46 @@ class Tracker:
     def store_singles(self, singles: Mapping[str, Estimate]) -> None:
         self.forget(singles)
         for name, single in singles.items():
-            estimate = Estimate(**{field: tensor[None] for field, tensor in single.tensors().items()})
-            self._rows[name] = _Record((name,), (_shape(single),), estimate, is_whole=False), 0
+            count, (*_, m, n) = single.sigma.numel(), _shape(single)
+            estimate = single if count > 1 else Estimate(**{key: each[None] for key, each in single.tensors().items()})
+            self._rows[name] = _Record((name,), ((m, n),) * count, estimate, is_whole=False), _row(slice(0, count))
 
     def sigmas(self) -> dict[str, Tensor]:
+        """A number for a matrix, and a vector for a stack."""
         return {name: record.estimate.sigma[row] for name, (record, row) in self._rows.items()}
 
     def left_vectors(self) -> dict[str, Tensor]:
         """Views of each weight's block, with vectors as columns. A weight has no more vectors than rows."""
         blocks = {name: self.single(name).block for name in self._rows}
-        return {name: block[: block.shape[1]].mT for name, block in blocks.items()}
+        return {name: block[..., : block.shape[-1], :].mT for name, block in blocks.items()}
 
-    def watch(self, weights: Sequence[Weight]) -> list[Weight]:
-        """Check that the weights can be measured, and return the kernels whose input sizes are now watched."""
-        if self.estimator.exact and (shards := [weight.name for weight in weights if is_sharded(weight.tensor)]):
+    def watch(self, coverage: Coverage) -> list[Weight]:
+        """Check that the weights can be measured, and hook their layers. Returns the kernels whose sizes it follows."""
+        weights = coverage.weights
+        self.maps.watch(coverage)
+        if self.estimator.exact and (shards := [w.name for w in weights if w.guess and is_sharded(w.tensor)]):
             raise ValueError(
                 f"`exact=True` needs whole weights, but {arguments.listing(shards)} is sharded. Use the default "
                 "estimate, with more `n_power_iterations` if it must be closer."
             )
         return self.sizes.watch(weights) if self._measures_operators else []
+
+    def release(self) -> None:
+        """Take its hooks off the model."""
+        self.maps.release()
+        self.sizes.release()
+
+    def reform(self, forms: Mapping[Weight, Form | None]) -> None:
+        """What it knew of a weight under another form no longer holds."""
+        self.forget(weight.name for weight in forms)
+        self.firsts.forget(forms)
+        for weight, form in forms.items():
+            weight.form = form
+
+    def settle_forms(self, weights: Sequence[Weight], ranks: Ranks, *, is_last: bool = False) -> None:
+        """For an owner that must measure now: take up what any rank has seen, and guess the rest."""
+        self.maps.agree(weights, ranks.gather, is_last=is_last and ranks.are_many)
+        self.maps.give_up(weights)
 
     def resize(self, changes: Mapping[str, Size]) -> None:
         self.forget(changes)
@@ -133,7 +183,7 @@ class Tracker:
         if kernels:
             seen = ranks.largest(self.sizes.take_seen(kernels), kernels[0].tensor.device)
             self.resize(self.sizes.changes(kernels, seen))
-        if unseen := [kernel.name for kernel in kernels if not kernel.is_ready]:
+        if unseen := [kernel.name for kernel in kernels if (kernel.form and not kernel.is_ready) or kernel.is_lazy]:
             messages.warn(
                 f"conv='operator' leaves out {arguments.listing(unseen)} until the layer is next called, which "
                 "gives its input size. The metric also takes an input: `update(module, inputs)`."
@@ -144,10 +194,10 @@ class Tracker:
         if (first := self._rows.get(batch.names[0])) and first[0].fits(batch):
             return first[0].estimate
         singles = [self.single(name) for name in batch.names if name in self._rows]
-        if tuple(map(_shape, singles)) != batch.layout.shapes:
+        if list(map(_shape, singles)) != list(map(_shape_of, batch.weights)):
             return None
         with full_precision_no_grad(batch.layout.device):
-            joined = _padded(singles, batch.layout)
+            joined = _padded(singles, batch)
         self.store(batch, joined)
         return joined
 
@@ -176,22 +226,26 @@ class Tracker:
             return
         self.forget(batch.names)
         record = _Record(batch.names, batch.layout.shapes, estimate)
-        self._rows.update((name, (record, row)) for row, name in enumerate(batch.names))
+        self._rows.update((name, (record, _row(rows))) for name, rows in zip(batch.names, batch.rows, strict=True))
 
-    def state_dict(self) -> dict[str, dict[str, Any]]:
-        """For each weight, the fields of its estimate and its input size, which is empty for a plain matrix."""
-        return {
+    def state_dict(self) -> dict[str, Any]:
+        """Each estimate comes with its weight's input size, which is empty for a plain matrix."""
+        estimates = {
             name: {
                 **{field: tensor.clone() for field, tensor in self.single(name).tensors().items()},
                 "input_size": list(self.sizes.applied.get(name, ())),
             }
             for name in self._rows
         }
+        return {"estimates": estimates, "maps": self.maps.state_dict(), "first_sigmas": self.firsts.state_dict()}
 
-    def load_state_dict(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # Format 1 has estimates alone.
+        self.maps.load_state_dict(state.get("maps", {"forms": {}, "keeps_guesses": bool(state["estimates"])}))
+        self.firsts.load_state_dict(state.get("first_sigmas", {}))
         self._rows = {}
         self.sizes.applied.clear()
-        for name, fields in state.items():
+        for name, fields in state["estimates"].items():
             if fields["input_size"]:
                 if not self._measures_operators:
                     continue
@@ -211,11 +265,11 @@ class Tracker:
             self.sizes.applied[names[plain_name(name)]] = self.sizes.applied.pop(name)
         for weight in weights:
             if weight.name in self._rows and weight.is_ready:
-                saved, shape = _shape(self.single(weight.name)), weight.matrix_shape
+                saved, shape = _shape(self.single(weight.name)), _shape_of(weight)
                 if saved != shape:
                     raise ValueError(
                         f"The checkpoint's {owner} state has {weight.name!r} as a {saved} matrix, but the model "
-                        f"has it as {shape}. Resume with the model that saved it."
+                        f"has it as {shape}. Resume with the model and the `blocks` that saved it."
                     )
 
 

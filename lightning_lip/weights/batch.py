@@ -10,36 +10,34 @@ from torch import Tensor
 from lightning_lip.functional.convolution import ConvolutionMap
 from lightning_lip.functional.layout import Layout
 from lightning_lip.functional.matrices import Matrices
-from lightning_lip.functional.numerics import full_precision_no_grad, widest, working_dtype
+from lightning_lip.functional.numerics import working_dtype
 from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.functional.sketch import sketch_probe
-from lightning_lip.weights.pieces import Piece, Shard, Stack
-from lightning_lip.weights.sharding import is_sharded, local
+from lightning_lip.weights.pieces import Piece
+from lightning_lip.weights.sharding import local
 from lightning_lip.weights.views import Views, memory_of
 from lightning_lip.weights.weight import Weight
 
-# Equal weights of up to this many entries are stacked. A GPU copies fast, and pays for each call.
-_MAX_STACKED_ON_CPU = 2**11
-_MAX_STACKED_ELSEWHERE = 2**20
-# Padding of this many entries in each vector costs about as much as another batch.
-_MAX_PADDING = 2**14
-# Limits the temporary copies that stacks, 16-bit weights and strided ones need.
-_MAX_BATCH_ENTRIES = 2**26
-# Sharded weights share a batch if their sides are up to this, or within one factor of four above it.
-_SMALLEST_SIZE_CLASS = 2**11
+
+def _spans(sizes: Iterable[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 class WeightBatch:
-    """L weights of one type and device. It refers to the model's tensors, and copies none."""
+    """Weights of one type and device, with L matrices in all. It refers to the model's tensors, and copies none.
+
+    Its numbers are those of the tensors, without their gains. `rows` says which of the L belong to each weight.
+    """
 
     def __init__(self, pieces: Sequence[Piece], dtype: torch.dtype, device: torch.device) -> None:
         self.weights = [weight for piece in pieces for weight in piece.weights]
         self.names = tuple(weight.name for weight in self.weights)
-        self.layout = Layout(
-            [piece.slot for piece in pieces], working_dtype(dtype), device, isinstance(pieces[0], Shard)
-        )
+        self.layout = Layout([piece.slot for piece in pieces], working_dtype(dtype), device, pieces[0].is_sharded)
+        self.rows = _spans(weight.count for weight in self.weights)
+        self.size = self.rows[-1].stop
         self._pieces = pieces
-        self._spans = [slice(*ends) for ends in pairwise(accumulate((p.slot.size for p in pieces), initial=0))]
+        self._spans = _spans(len(piece.weights) for piece in pieces)
+        self._adapted = [(weight, rows) for weight, rows in zip(self.weights, self.rows, strict=True) if weight.adapter]
         self._parameters = None if any(weight.compute for weight in self.weights) else self._read()
         self._may_keep_views = False
         self._kept: Views | None = None
@@ -47,9 +45,33 @@ class WeightBatch:
     def keep_views(self) -> None:
         """For a batch that is used at each step. Stacks of small weights already take few calls."""
         layout = self.layout
-        is_plain = all(type(piece) is Piece for piece in self._pieces) and layout.is_on_cpu
-        unfit = (w.compute or w.output_axis or w.input_sizes or w.tensor.dtype != layout.dtype for w in self.weights)
+        is_plain = all(type(piece) is Piece for piece in self._pieces) and layout.is_on_cpu and not self._adapted
+        unfit = (w.compute or w.row_axis or w.is_operator or w.tensor.dtype != layout.dtype for w in self.weights)
         self._may_keep_views = is_plain and not any(unfit)
+
+    def flagged(self, flags: Sequence[object]) -> list[Weight]:
+        """The weights of which some matrix has its flag set."""
+        return [w for w, rows in zip(self.weights, self.rows, strict=True) if any(flags[rows])] if any(flags) else []
+
+    def per_weight(self, values: Tensor) -> dict[Weight, list[float]]:
+        numbers = values.tolist()
+        return {weight: numbers[rows] for weight, rows in zip(self.weights, self.rows, strict=True)}
+
+    def by_name(self, values: Tensor) -> dict[str, Tensor]:
+        return {name: values[rows] for name, rows in zip(self.names, self.rows, strict=True)}
+
+    def per_row(self, values: Sequence[float]) -> Tensor:
+        """(L,), from one value for each weight."""
+        spread = [value for weight, value in zip(self.weights, values, strict=True) for _ in range(weight.count)]
+        return torch.tensor(
+            spread, dtype=None if isinstance(spread[0], bool) else self.layout.dtype, device=self.layout.device
+        )
+
+    @cached_property
+    def gains(self) -> float | Tensor:
+        """(L,), or one number for all."""
+        gains = [weight.known_form.gain for weight in self.weights]
+        return gains[0] if len(set(gains)) == 1 else self.per_row(gains)
 
     def _read(self) -> list[Tensor]:
         return [weight.tensor for weight in self.weights]
@@ -70,9 +92,36 @@ class WeightBatch:
                 self._kept = Views(tensors, self._matrices([each.detach() for each in tensors]), self.probe[0, 0])
         return self._kept
 
-    def matrices(self) -> Matrices:
-        views = self._views()
-        return views.matrices if views else self._matrices(self.tensors())
+    def matrices(self, adapter_shares: Tensor | None = None) -> Matrices:
+        """`adapter_shares`, (L,), are trial factors on the adapters."""
+        if views := self._views():
+            return views.matrices
+        if (low_rank := self._low_rank()) and adapter_shares is not None:
+            low_rank = low_rank[0] * adapter_shares.view(-1, 1, 1), low_rank[1]
+        return self._matrices(self.tensors())._replace(low_rank=low_rank)
+
+    def _low_rank(self) -> tuple[Tensor, Tensor] | None:
+        layout = self.layout
+        terms = [
+            (rows, factors)
+            for weight, rows in self._adapted
+            if weight.adapter
+            and (factors := weight.adapter.factors(weight.known_form, weight.tensor.shape, layout.dtype))
+        ]
+        if not terms:
+            return None
+        rank = max(up.shape[2] for _, (up, _) in terms)
+        like = terms[0][1][0]
+        ups, downs = like.new_zeros(self.size, layout.rows, rank), like.new_zeros(self.size, rank, layout.columns)
+        for rows, (up, down) in terms:
+            ups[rows, : up.shape[1], : up.shape[2]], downs[rows, : down.shape[1], : down.shape[2]] = up, down
+        return ups, downs
+
+    def adapter_gains(self, estimate: Estimate) -> Tensor:
+        """uᵀBAv for each matrix, (L,), which is differentiable in the factors."""
+        if not (low_rank := self._low_rank()):
+            return torch.zeros_like(estimate.sigma)
+        return ((estimate.u[:, None] @ low_rank[0]) @ (low_rank[1] @ estimate.v[:, :, None])).flatten()
 
     def _matrices(self, tensors: list[Tensor]) -> Matrices:
         parts = zip(self._pieces, self._by_piece(tensors), strict=True)
@@ -82,7 +131,7 @@ class WeightBatch:
     def probe(self) -> Tensor:
         """The mix of rows that makes a sketch, (L, 1, M)."""
         layout = self.layout
-        return sketch_probe(layout.rows, layout.dtype, layout.device).expand(len(self.names), 1, -1)
+        return sketch_probe(layout.rows, layout.dtype, layout.device).expand(self.size, 1, -1)
 
     def sketches(self) -> Tensor:
         """Of the weights as they are now, (L, N). The next call may overwrite them."""
@@ -90,18 +139,18 @@ class WeightBatch:
         return views.sketches() if views else self.matrices().left(self.probe)[:, 0]
 
     def multiply_(self, factors: Tensor, *, unseen: bool = False) -> None:
-        """Scale each weight by its own factor, (L,). With `unseen`, autograd does not learn of the change."""
+        """Scale each matrix by its own factor, (L,). With `unseen`, autograd does not learn of the change."""
         targets = [local(tensor).data for tensor in self.tensors()] if unseen else self.tensors()
         parts = zip(self._pieces, self._by_piece(targets), self.layout.by_slot(factors), strict=True)
         for piece, tensors, factor in parts:
             piece.multiply_(tensors, factor)
 
     def inner_products(self, others: list[Tensor]) -> Tensor:
-        """⟨other, W⟩ for each weight, (L,)."""
+        """⟨other, W⟩ for each matrix, (L,)."""
         if views := self._views(others):
             return views.inner_products(others)
         layout = self.layout
-        products = torch.zeros(len(others), dtype=layout.dtype, device=layout.device)
+        products = torch.zeros(self.size, dtype=layout.dtype, device=layout.device)
         operands = self._by_piece(self.tensors()), self._by_piece(others), layout.by_slot(products)
         for piece, tensors, other, out in zip(self._pieces, *operands, strict=True):
             piece.inner_products(tensors, other, out)
@@ -132,94 +181,33 @@ class OperatorBatch(WeightBatch):
 
     def __init__(self, weight: Weight, tensor: Tensor) -> None:
         super().__init__([Piece([weight], tensor)], tensor.dtype, tensor.device)
-        self._convolution = weight.convolution
+        kernel = weight.known_form.kernel
+        assert kernel is not None
+        self._convolution, self._arranged = weight.convolution, kernel.arranged
 
-    def matrices(self) -> Matrices:
-        return Matrices([ConvolutionMap(self._convolution, self.tensors()[0].to(self.layout.dtype))], self.layout)
+    def _adapter_kernel(self) -> Tensor | None:
+        """BA, which is small beside the images."""
+        (weight,) = self.weights
+        term = weight.adapter and weight.adapter.term(self.layout.dtype, weight.known_form.gain)
+        return (term[0] @ term[1]).view(weight.tensor.shape) if term else None
+
+    def matrices(self, adapter_shares: Tensor | None = None) -> Matrices:
+        kernel = self.tensors()[0].to(self.layout.dtype)
+        if (added := self._adapter_kernel()) is not None:
+            kernel = kernel + (added if adapter_shares is None else added * adapter_shares)
+        return Matrices([ConvolutionMap(self._convolution, self._arranged(kernel))], self.layout)
+
+    def adapter_gains(self, estimate: Estimate) -> Tensor:
+        if (added := self._adapter_kernel()) is None:
+            return torch.zeros_like(estimate.sigma)
+        return (self.sigma_gradient(estimate)[0] * added).sum()[None]
 
     def sigma_gradient(self, estimate: Estimate) -> Sequence[Tensor]:
         convolution = self._convolution
         images = estimate.v.unflatten(1, convolution.input_shape), estimate.u.unflatten(1, convolution.output_shape)
-        return [convolution.kernel_gradient(*images)]
+        return [self._arranged(convolution.kernel_gradient(*images))]
 
     def add_sigma_gradient_(
         self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor, *, elementwise: bool
     ) -> None:
         others[0].addcmul_(parts[0], amounts).mul_(factors)
-
-
-def _as_pieces(members: Sequence[tuple[Weight, Tensor]]) -> Iterator[Piece]:
-    equals: dict[tuple[torch.Size, int], list[tuple[Weight, Tensor]]] = {}
-    for weight, tensor in members:
-        equals.setdefault((tensor.shape, weight.output_axis), []).append((weight, tensor))
-    for group in equals.values():
-        first = group[0][1]
-        if len(group) > 2 and first.numel() <= (_MAX_STACKED_ON_CPU if first.is_cpu else _MAX_STACKED_ELSEWHERE):
-            size = _MAX_BATCH_ENTRIES // first.numel()
-            for start in range(0, len(group), size):
-                yield Stack([weight for weight, _ in group[start : start + size]], first)
-        else:
-            yield from (Piece([weight], tensor) for weight, tensor in group)
-
-
-def _packed(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """Runs of pieces that are near enough in shape to share padded vectors."""
-    run: list[Piece] = []
-    count = rows = columns = used = entries = 0
-    for piece in sorted(pieces, key=lambda piece: (max(piece.slot.shape), piece.slot.shape)):
-        size, (m, n) = piece.slot.size, piece.slot.shape
-        padding = (count + size) * (max(rows, m) + max(columns, n)) - used - size * (m + n)
-        if run and (padding > _MAX_PADDING or entries + size * m * n > _MAX_BATCH_ENTRIES):
-            yield run
-            run, count, rows, columns, used, entries = [], 0, 0, 0, 0, 0
-        run.append(piece)
-        count, rows, columns = count + size, max(rows, m), max(columns, n)
-        used, entries = used + size * (m + n), entries + size * m * n
-    yield run
-
-
-def _by_size_class(members: Sequence[tuple[Weight, Tensor]]) -> Iterable[list[Piece]]:
-    """Each batch of shards costs collectives, so their number must not grow with the number of layers."""
-    classes: dict[tuple[int, ...], list[Piece]] = {}
-    for weight, tensor in members:
-        size_class = tuple(max(side - 1, _SMALLEST_SIZE_CLASS - 1).bit_length() // 2 for side in weight.matrix_shape)
-        classes.setdefault(size_class, []).append(Shard([weight], tensor))
-    return classes.values()
-
-
-@torch.no_grad()
-def in_batches(weights: Iterable[Weight]) -> list[WeightBatch]:
-    """Group the weights that are ready, in an order that is the same on every rank."""
-    batches: list[WeightBatch] = []
-    kinds: dict[tuple[torch.dtype, torch.device, bool], list[tuple[Weight, Tensor]]] = {}
-    for weight in weights:
-        if weight.is_ready:
-            tensor = weight.tensor
-            if weight.input_sizes is None:
-                kinds.setdefault((tensor.dtype, tensor.device, is_sharded(tensor)), []).append((weight, tensor))
-            else:
-                batches.append(OperatorBatch(weight, tensor))
-    for (dtype, device, are_shards), members in kinds.items():
-        runs = _by_size_class(members) if are_shards else _packed(_as_pieces(members))
-        batches += [WeightBatch(run, dtype, device) for run in runs]
-    return batches
-
-
-def in_lasting_batches(weights: Iterable[Weight]) -> list[WeightBatch]:
-    batches = in_batches(weights)
-    for batch in batches:
-        batch.keep_views()
-    return batches
-
-
-def frobenius_norms(weights: Iterable[Weight]) -> dict[str, float]:
-    norms: dict[str, float] = {}
-    for batch in in_batches(weights):
-        layout = batch.layout
-        with full_precision_no_grad(layout.device):
-            parts = torch.zeros(len(batch.names), dtype=layout.dtype, device=layout.device)
-            for linear_map, out in zip(batch.matrices().maps, layout.by_slot(parts), strict=True):
-                if linear_map is not None:
-                    out.copy_(linear_map.frobenius_norms())
-            norms.update(zip(batch.names, layout.total_(widest(parts).square()).sqrt().tolist(), strict=True))
-    return norms

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_lip import arguments
 from lightning_lip.functional.numerics import working_dtype
+from lightning_lip.weights.layers import TRANSPOSED
 from lightning_lip.weights.weight import all_weights
 
 
@@ -65,7 +66,8 @@ def convert_spectral_norm_state_dict(
                     if weight.compute:
                         raise ValueError(f"`module` must be the plain model, but {name!r} is still parametrized.")
                     original, u, v = (converted.pop(key) for key in keys)
-                    converted[name] = original if raw else _effective(name, original, u, v, weight.output_axis)
+                    axis = int(isinstance(weight.layer, TRANSPOSED))
+                    converted[name] = original if raw else _effective(name, original, u, v, axis)
                     if chained := [key for key in converted if key.startswith(keys[0].removesuffix("original"))]:
                         raise ValueError(f"{name!r} has a further parametrization: {arguments.listing(chained)}.")
     expected = module.state_dict()

@@ -1,9 +1,7 @@
 """For `conv="operator"`: the size of the inputs that each convolution sees."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,32 +11,37 @@ from torch.utils.hooks import RemovableHandle
 from lightning_lip import arguments
 from lightning_lip.functional.convolution import Size
 from lightning_lip.internals import of_torch
+from lightning_lip.weights.observers import may_observe
 from lightning_lip.weights.sharding import is_sharded
-from lightning_lip.weights.weight import CONVOLUTIONS, Weight
-
-_observers: "ContextVar[Sequence[InputSizes] | None]" = ContextVar("observers", default=None)
-
-
-@contextmanager
-def observed_by(*observers: "InputSizes") -> Iterator[None]:
-    """Hide forward passes from all others. Measuring a model must not change the sizes that training uses."""
-    token = _observers.set(observers)
-    try:
-        yield
-    finally:
-        _observers.reset(token)
+from lightning_lip.weights.sightings import sightings_of
+from lightning_lip.weights.watching import caller_of
+from lightning_lip.weights.weight import Weight
 
 
 class _Hook:
-    def __init__(self, sizes: "InputSizes", name: str) -> None:
-        self._sizes, self._name = weakref.ref(sizes), name
+    def __init__(self, sizes: "InputSizes", weight: Weight) -> None:
+        self._sizes, self._name, self._axes = weakref.ref(sizes), weight.name, weight.spatial_axes
+        self._path = weight.watched and weight.watched[1]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        sizes, observers = self._sizes(), _observers.get()
-        if sizes and (observers is None or sizes in observers) and not torch.compiler.is_exporting():
+    def __call__(self, layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if not ((sizes := self._sizes()) and may_observe(sizes)):
+            return
+        if not self._path:
             inputs = next(iter((*args, *kwargs.values())))
-            sizes._saw(self._name, tuple(map(int, inputs.shape[-len(layer.kernel_size) :])))
+            sizes._saw(self._name, tuple(map(int, inputs.shape[-self._axes :])))
+        elif len(size := sightings_of(layer).input_size(layer, self._path, (args, kwargs))) == self._axes:
+            sizes._saw(self._name, size)
+
+
+def _may_convolve(weight: Weight) -> bool:
+    if weight.watched:
+        return not weight.is_lazy and weight.spatial_axes > 0 and weight.blocks == 1 and not is_sharded(weight.tensor)
+    return weight.described is not None and weight.described.stride is not None
+
+
+def _is_two_or_partial(weight: Weight) -> bool:
+    return (weight.is_tied and not weight.watched) or is_sharded(weight.tensor)
 
 
 def _remove(hooks: dict[str, tuple[weakref.ref[nn.Module], RemovableHandle]]) -> None:
@@ -68,22 +71,27 @@ class InputSizes:
         self.applied = state["applied"]  # The same object as in the weights that are copied with it.
 
     def watch(self, weights: Sequence[Weight]) -> list[Weight]:
-        """Have the convolutions among the weights measured as operators, and return those. Safe to repeat."""
-        kernels = [w for w in weights if isinstance(w.layer, CONVOLUTIONS) and w.attribute == "weight"]
-        if unfit := [weight.name for weight in kernels if weight.is_tied or is_sharded(weight.tensor)]:
+        """Have the convolutions among the weights measured as operators, and return all that may be. Safe to repeat."""
+        kernels = list(filter(_may_convolve, weights))
+        if unfit := [weight.name for weight in kernels if _is_two_or_partial(weight)]:
             raise ValueError(
                 f"conv='operator' cannot measure {arguments.listing(unfit)}, which is sharded, or is shared by "
                 "two layers and so is two operators. Use conv='reshape' for it."
             )
+        if split := [w.name for w in kernels if not w.watched and (w.blocks > 1 or (w.form and w.count > 1))]:
+            raise ValueError(
+                f"conv='operator' cannot measure {arguments.listing(split)} in `blocks`. Use conv='reshape' for it."
+            )
         for weight in kernels:
+            caller = caller_of(weight) if weight.watched else weight.layer
             weight.input_sizes = self.applied
             if weight.name in self._hooks:
                 layer, handle = self._hooks[weight.name]
-                if layer() is weight.layer:
+                if layer() is caller:
                     continue
                 handle.remove()
-            handle = of_torch.register_uncopied_pre_hook(weight.layer, _Hook(self, weight.name))
-            self._hooks[weight.name] = weakref.ref(weight.layer), handle
+            handle = of_torch.register_uncopied_pre_hook(caller, _Hook(self, weight))
+            self._hooks[weight.name] = weakref.ref(caller), handle
         return kernels
 
     def release(self) -> None:

@@ -28,9 +28,11 @@ class Piece:
     Each method takes a list with a tensor for each weight of the piece: the weights, or their gradients.
     """
 
+    is_sharded = False
+
     def __init__(self, weights: Sequence[Weight], tensor: Tensor) -> None:
         self.weights = weights
-        self._axis = weights[0].output_axis
+        self._axis = weights[0].row_axis or 0
         self._dtype = working_dtype(tensor.dtype)
         self._u_shape, self._v_shape = _outer_shapes(tensor.shape, self._axis)
         self.slot = Slot.whole(len(weights), weights[0].matrix_shape)
@@ -73,6 +75,8 @@ class Stack(Piece):
 
 class Shard(Piece):
     """This rank's part of a DTensor. The batch adds up the ranks' products, so no weight is gathered."""
+
+    is_sharded = True
 
     def __init__(self, weights: Sequence[Weight], tensor: Tensor) -> None:
         super().__init__(weights, local(tensor))

@@ -1,9 +1,10 @@
-"""`include` and `exclude`: dotted paths and globs, matched against a model's weights."""
+"""`include`, `exclude`, `types`, and arguments that go by pattern, matched against a model's weights."""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
+from typing import TypeVar
 
 from torch import nn
 
@@ -11,6 +12,10 @@ from lightning_lip import arguments
 from lightning_lip.weights.weight import Weight
 
 Patterns = str | Sequence[str] | None
+Types = str | type | Sequence[str | type] | None
+Blocks = Mapping[str, arguments.Count] | None
+
+T = TypeVar("T")
 
 # `torch.compile` and activation checkpointing put these into names. A pattern may leave them out.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -21,6 +26,20 @@ def _as_tuple(argument: str, patterns: Patterns) -> tuple[str, ...]:
         return ()
     items = patterns if isinstance(patterns, (list, tuple)) else [patterns]
     return tuple(arguments.text(argument, item, "critic") for item in items)
+
+
+def _checked_types(types: Types) -> tuple[str | type, ...]:
+    items = () if types is None else tuple(types) if isinstance(types, (list, tuple)) else (types,)
+    for item in items:
+        if not (issubclass(item, nn.Module) if isinstance(item, type) else isinstance(item, str) and item.strip()):
+            raise ValueError(f"`types` takes layer classes or their names, such as 'Conv2d', but got {item!r}.")
+    if types is not None and not items:
+        raise ValueError("`types` is empty. Name a class, such as 'Conv2d', or pass None for all.")
+    return items
+
+
+def _class_name(kind: str | type) -> str:
+    return kind.__name__ if isinstance(kind, type) else kind.rpartition(".")[2]
 
 
 def plain_name(name: str) -> str:
@@ -70,38 +89,74 @@ def _no_match(argument: str, pattern: str, weights: Sequence[Weight]) -> ValueEr
     return ValueError(f"`{argument}` pattern {pattern!r} matches no parameter.{hint} {known}")
 
 
+def _matching(argument: str, patterns: tuple[str, ...], weights: Sequence[Weight]) -> dict[str, set[int]]:
+    """A pattern that matches nothing is a typo, and raises."""
+    matches = _resolve(patterns, tuple(tuple(weight.aliases) for weight in weights)) if patterns else {}
+    for pattern in patterns:
+        if not matches[pattern]:
+            raise _no_match(argument, pattern, weights)
+    return matches
+
+
+def by_weight(argument: str, values: Mapping[str, T], weights: Sequence[Weight]) -> dict[Weight, T]:
+    """The value of the last pattern that matches each weight, for those that have one."""
+    matches = _matching(argument, tuple(values), weights)
+    return {weights[index]: value for pattern, value in values.items() for index in matches[pattern]}
+
+
 class Selection:
     """A path takes all that lies beneath it, and `*` crosses dots. A tied weight matches by any name.
 
     A name that exists wins over a glob: `h[0]` means `h0` only in a model that has no `h[0]`.
     """
 
-    def __init__(self, include: Patterns, exclude: Patterns) -> None:
+    # For one that was pickled in format 1.
+    types: tuple[str | type, ...] = ()
+    blocks: dict[str, int] | None = None
+
+    def __init__(self, include: Patterns, exclude: Patterns, types: Types = None, blocks: Blocks = None) -> None:
+        self.types = _checked_types(types)
+        self.blocks = None if blocks is None else arguments.by_pattern("blocks", blocks, arguments.count)
         self.include = _as_tuple("include", include)
         self.exclude = _as_tuple("exclude", exclude)
         if include is not None and not self.include:
             raise ValueError("`include` is empty. Name a path, such as 'critic', or pass None for everything.")
         # Made once: it is part of a callback's `state_key`, which Lightning reads for every hook.
         self._text = f"include={sorted(self.include) or None}, exclude={sorted(self.exclude) or None}"
+        if self.types:
+            self._text += f", types={sorted(map(_class_name, self.types))}"
 
     def __str__(self) -> str:
         return self._text
 
-    def settings(self) -> dict[str, list[str] | None]:
-        return {"include": list(self.include) or None, "exclude": list(self.exclude) or None}
+    def settings(self) -> dict[str, object]:
+        given = {"types": list(map(_class_name, self.types)), "blocks": self.blocks}
+        patterns = {"include": list(self.include) or None, "exclude": list(self.exclude) or None}
+        return {**patterns, **{name: value for name, value in given.items() if value}}
 
     def apply(self, weights: Sequence[Weight]) -> list[Weight]:
-        """The chosen weights. A pattern that matches nothing is a typo, and raises."""
-        if not (self.include or self.exclude):
-            return list(weights)
-        matches = _resolve(self.include + self.exclude, tuple(tuple(weight.aliases) for weight in weights))
-        for argument, patterns in (("include", self.include), ("exclude", self.exclude)):
-            for pattern in patterns:
-                if not matches[pattern]:
-                    raise _no_match(argument, pattern, weights)
-        included = {index for pattern in self.include for index in matches[pattern]} or set(range(len(weights)))
-        excluded = {index for pattern in self.exclude for index in matches[pattern]}
-        return [weights[index] for index in sorted(included - excluded)]
+        """The chosen weights."""
+        included, excluded = (
+            set().union(*_matching(argument, patterns, weights).values())
+            for argument, patterns in (("include", self.include), ("exclude", self.exclude))
+        )
+        chosen = [weights[index] for index in sorted((included or set(range(len(weights)))) - excluded)]
+        if not self.types:
+            return chosen
+        wanted = self._wanted_classes({cls for weight in weights for cls in weight.classes})
+        return [weight for weight in chosen if not wanted.isdisjoint(weight.classes)]
+
+    def _wanted_classes(self, classes: set[type]) -> set[type]:
+        """A name that neither the model nor `torch.nn` has is a typo."""
+        bases = {base for cls in classes for base in cls.__mro__}
+        known, names = {base.__name__ for base in bases}, {_class_name(t) for t in self.types if isinstance(t, str)}
+        if unknown := sorted(name for name in names - known if not isinstance(getattr(nn, name, None), type)):
+            raise ValueError(
+                f"`types` names {arguments.listing(unknown)}, but the model's layers with parameters are of "
+                f"{arguments.listing(sorted({cls.__name__ for cls in classes}))}."
+            )
+        wanted = tuple(base for base in bases if base in self.types or base.__name__ in names)
+        return {cls for cls in classes if issubclass(cls, wanted)}
 
     @cached_property
     def _included(self) -> frozenset[str]:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_lip.internals import of_torch
 
@@ -19,6 +19,25 @@ def is_sharded(tensor: Tensor | None) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, in the same memory."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """For a small tensor: all of it. Every rank must ask."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def part_like(values: Tensor, like: Tensor) -> Tensor:
+    """Of values that every rank has, the part that this rank holds of `like`."""
+    if not isinstance(like, DTensor):
+        return values
+    return distribute_tensor(values.contiguous(), like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+
+@torch.no_grad()
+def refresh_gathered(shard: Tensor, in_use: Tensor) -> None:
+    """Within a forward pass, have FSDP2's gathered copy show an edit of the shards."""
+    if isinstance(shard, DTensor) and in_use is not shard:
+        local(in_use).data.copy_(part_like(whole(shard), in_use))
 
 
 def reshard(module: nn.Module) -> None:

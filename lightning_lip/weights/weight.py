@@ -10,25 +10,45 @@ from torch.nn.utils import parametrize
 
 from lightning_lip.functional.convolution import Convolution, Size
 from lightning_lip.internals import of_torch
+from lightning_lip.weights.adapters import Adapter
+from lightning_lip.weights.form import Form
+from lightning_lip.weights.layers import CONVOLUTIONS, TRANSPOSED, WeightMap, described_form
 from lightning_lip.weights.sharding import is_sharded, reshard
 
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
+_OUTPUTS_FIRST, _INPUTS_FIRST = Form((0,)), Form((1,))
 
 
 class Weight:
-    """A parameter, or a tensor that a parametrization computes from parameters. It keeps no layer alive."""
+    """A parameter, or a tensor that a parametrization computes from parameters. It keeps no layer alive.
+
+    Attributes:
+        guess: The form that its name and shape suggest, as torch's `spectral_norm` would take it. None if they
+            suggest no matrix.
+        described: What the description of its layer's type says.
+        watched: For a layer of an unknown type: the module whose calls show its form, and the path from there.
+        blocks: The number of matrices that the user says its outputs make.
+        adapter: The LoRA factors that the layer adds to it.
+        is_unsaved: Whether it is a frozen weight of a peft model, which saves only its adapters.
+    """
 
     def __init__(self, name: str, layer: nn.Module, attribute: str, compute: Callable[[], Tensor] | None = None):
         self.name, self.attribute, self.compute = name, attribute, compute
         self.layer_reference = weakref.ref(layer)
         self.aliases: list[str] = []
+        self.classes: set[type] = set()  # Of all the layers that hold it.
         self.is_tied = False
+        self.guess: Form | None = _INPUTS_FIRST if isinstance(layer, TRANSPOSED) else _OUTPUTS_FIRST
+        self.described: WeightMap | None = None
+        self.watched: tuple[weakref.ref[nn.Module], str] | None = None
+        self.blocks = 1
+        self.adapter: Adapter | None = None
+        self.is_unsaved = False
+        self._form: Form | None = None
         parameter = None if compute else getattr(layer, attribute)
         # Set where the layer must not be asked again. From a forward pass until the backward pass, FSDP2 shows a
         # gathered copy in a shard's place.
         self.pinned: Tensor | None = parameter if is_sharded(parameter) else None
-        # Set for a convolution that is measured as an operator. It gains the weight's name once the size is known.
+        # Set if convolutions are measured as operators. It gains the weight's name once the size is known.
         self.input_sizes: dict[str, Size] | None = None
 
     @property
@@ -51,40 +71,79 @@ class Weight:
         return self.compute is None and nn.parameter.is_lazy(self.tensor)
 
     @property
+    def is_replaced(self) -> bool:
+        """Whether the layer holds a plain tensor in the parameter's place for now."""
+        return self.compute is None and not isinstance(getattr(self.layer, self.attribute), nn.Parameter)
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """All that training changes the map by."""
+        return [self.tensor, *self.adapter.parameters] if self.adapter else [self.tensor]
+
+    @property
+    def form(self) -> Form | None:
+        """None until a lazy or a watched layer has been called."""
+        if self._form is None and not (self.watched or self.is_lazy):
+            self.form = described_form(self.name, self.described, self.tensor.shape) if self.described else self.guess
+        return self._form
+
+    @form.setter
+    def form(self, form: Form | None) -> None:
+        self._form = form and form.with_blocks(self.name, self.tensor.shape, self.blocks)
+        if self._form and self.adapter and any(axis != self._form.outputs[0] for axis, _ in self._form.cuts):
+            raise ValueError(f"{self.name!r} is a stack of matrices under LoRA, which cannot be measured. Exclude it.")
+
+    @property
+    def known_form(self) -> Form:
+        form = self._form or self.form
+        assert form is not None, f"{self.name} has no form yet"
+        return form
+
+    def take_after(self, other: "Weight", module: nn.Module) -> None:
+        """Be measured as the weight of which this one, in `module`, is a copy."""
+        self.input_sizes, self._form, self.watched = other.input_sizes, other.form, other.watched
+        self.adapter = other.adapter and Adapter(module.get_submodule(other.adapter.path), other.adapter.path)
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether it is only chosen in case its layer's first call shows it to be a linear map."""
+        return self.guess is None and self.form is None
+
+    @property
+    def is_operator(self) -> bool:
+        return self.input_sizes is not None and self.form is not None and self.form.kernel is not None
+
+    @property
     def is_ready(self) -> bool:
-        """Whether it can be measured. Lazy layers and convolution operators wait for their first input."""
-        return not self.is_lazy and (self.input_sizes is None or self.name in self.input_sizes)
+        """Whether it can be measured. Lazy layers, unknown ones and convolution operators wait for a first input."""
+        return self.form is not None and (not self.is_operator or self.name in (self.input_sizes or ()))
 
     @property
     def spatial_axes(self) -> int:
-        return len(self.layer.kernel_size) if isinstance(self.layer, CONVOLUTIONS) else 0
+        return len(self.layer.kernel_size) if isinstance(self.layer, CONVOLUTIONS) else self.tensor.ndim - 2
 
     @property
     def convolution(self) -> Convolution:
-        layer = self.layer
-        assert isinstance(layer, CONVOLUTIONS)
+        kernel = self.known_form.kernel
+        assert kernel is not None
         assert self.input_sizes is not None
-        if isinstance(layer.padding, str):
-            reaches = [
-                (k - 1) * d * (layer.padding == "same") for k, d in zip(layer.kernel_size, layer.dilation, strict=True)
-            ]
-            padding = tuple((reach // 2, reach - reach // 2) for reach in reaches)
-        else:
-            padding = tuple((amount, amount) for amount in layer.padding)
-        geometry = tuple(self.tensor.shape), self.input_sizes[self.name], layer.stride, padding, layer.dilation
-        return Convolution(*geometry, layer.groups, layer.padding_mode, layer.transposed, layer.output_padding)
+        return kernel.on(self.tensor.shape, self.input_sizes[self.name])
 
     @property
-    def output_axis(self) -> int:
-        return 1 if isinstance(self.layer, _TRANSPOSED) else 0
+    def row_axis(self) -> int | None:
+        """For one matrix with its rows on one of the first two axes, that axis."""
+        form = self.known_form
+        axes = form.row_axes(self.tensor.shape)
+        return axes[0] if not form.cuts and axes in ((0,), (1,)) else None
+
+    @property
+    def count(self) -> int:
+        """The number of its matrices."""
+        return self.known_form.count
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        """With the output axis first and the others flattened, as torch's `spectral_norm` has."""
-        if self.input_sizes is not None:
-            return self.convolution.matrix_shape
-        shape = self.tensor.shape
-        return shape[self.output_axis], shape.numel() // shape[self.output_axis]
+        return self.convolution.matrix_shape if self.is_operator else self.known_form.matrix_shape(self.tensor.shape)
 
 
 @contextmanager
@@ -130,7 +189,10 @@ def all_weights(module: nn.Module) -> list[Weight]:
         for attribute, compute in _own_tensors(layer):
             name = f"{path}.{attribute}" if path else attribute
             identity = (id(layer), attribute) if compute else id(getattr(layer, attribute))
-            weight = found.setdefault(identity, Weight(name, layer, attribute, compute))
+            if (weight := found.get(identity)) is None:
+                weight = found[identity] = Weight(name, layer, attribute, compute)
             weight.aliases.append(name)
-            weight.is_tied |= layer is not weight.layer
+            weight.classes.add(type(layer))
+            # A parent that keeps a second name for its child's weight makes no second layer.
+            weight.is_tied |= layer is not weight.layer and layer not in weight.layer.modules()
     return list(found.values())

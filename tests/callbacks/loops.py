@@ -19,23 +19,23 @@ def optimizer_for(parameters):
 class Network(nn.Module):
     """It has the `Regressor`'s names, and returns a loss, as Hugging Face's Trainer expects."""
 
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, build=mlp):
         super().__init__()
-        self.net = mlp(seed=seed).double()
+        self.net = build(seed=seed).double()
 
     def forward(self, x, labels=None):
         outputs = self.net(x)
         return outputs if labels is None else {"loss": F.mse_loss(outputs, labels), "logits": outputs}
 
 
-def in_lightning(components, **options):
-    model = Regressor(mlp().double(), optimizer_for)
+def in_lightning(components, build=mlp, **options):
+    model = Regressor(build().double(), optimizer_for)
     make_trainer(*components, precision="64-true", accelerator="cpu", **options).fit(model, doubles(batches=6))
     return model.net
 
 
-def in_plain_loop(components, epochs=2, resume=False, attach_first=False):
-    model = Network(seed=resume)
+def in_plain_loop(components, epochs=2, resume=False, attach_first=False, build=mlp):
+    model = Network(resume, build)
     optimizer = optimizer_for(model.parameters())
     parts = [model, optimizer, *components]
     for component in components if attach_first else ():
@@ -52,11 +52,11 @@ def in_plain_loop(components, epochs=2, resume=False, attach_first=False):
     return model.net
 
 
-def in_fabric(components, epochs=2, resume=False, **options):
+def in_fabric(components, epochs=2, resume=False, build=mlp, **options):
     """Not with `precision="64-true"`, under which Fabric rounds the outputs to float32."""
     fabric, network = (
         L.Fabric(accelerator="cpu", callbacks=list(components), **options),
-        Network(seed=resume),
+        Network(resume, build),
     )
     model, optimizer = fabric.setup(network, optimizer_for(network.parameters()))
     state = {"model": model, "optimizer": optimizer, **{component.state_key: component for component in components}}
@@ -94,7 +94,7 @@ def hugging_face_trainer(components, model=None, make_optimizer=optimizer_for, c
     )
 
 
-def in_hugging_face(components, epochs=2, resume=False, **options):
-    trainer = hugging_face_trainer(components, Network(seed=resume), num_train_epochs=epochs, **options)
+def in_hugging_face(components, epochs=2, resume=False, build=mlp, **options):
+    trainer = hugging_face_trainer(components, Network(resume, build), num_train_epochs=epochs, **options)
     trainer.train(resume_from_checkpoint=resume)
     return trainer.model.net

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_lip.functional import convolution_norms, operator_norm
-from lightning_lip.weights.weight import Weight
+from lightning_lip.weights.coverage import linear_maps
 from tests.helpers import CONVOLUTIONS, dense_norm
 
 NORMS = [1, 2, math.inf]
@@ -55,8 +55,8 @@ def test_bad_input(arguments, message):
 
 
 def bound(layer, shape, p=2, *, dense=False):
-    weight = Weight("w", layer, "weight")
-    weight.input_sizes = {"w": shape[1:]}
+    (weight,) = linear_maps(layer)
+    weight.input_sizes = {"weight": shape[1:]}
     convolution = weight.convolution
     with pytest.MonkeyPatch.context() as patch:
         if not dense:  # As if the layer were large.

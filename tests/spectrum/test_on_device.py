@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from lightning_lip import SpectralNormalization
-from lightning_lip.constraints import normalization
 from lightning_lip.constraints.constraint import Occasion, Scope
-from lightning_lip.spectrum import edit_watch
+from lightning_lip.spectrum import edit_watch, scaling
 from tests.callbacks.cases import ESTIMATED
 from tests.callbacks.test_edits import edit
 from tests.helpers import (
@@ -28,7 +27,7 @@ from tests.helpers import (
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        for module in (normalization, edit_watch):
+        for module in (scaling, edit_watch):
             monkeypatch.setattr(module, "reads_freely", lambda batch: False)
 
     return switch
@@ -112,8 +111,8 @@ def test_on_the_meta_device_a_batch_reads_no_value(mode):
     model = mlp()
     with SpectralNormalization(mode=mode).attach(model) as callback:
         constraint = callback._engine.constraint
-    weights = tuple(constraint.choose(model.to("meta")).weights)
-    constraint.scope = Scope(weights)
+    constraint.scope = Scope(constraint.choose(model.to("meta")))
+    weights = constraint.scope.weights
     for parameter in model.parameters():
         parameter.grad = torch.empty_like(parameter)
     for is_edited in (False, True, False):

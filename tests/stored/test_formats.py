@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_lip import (
+    BatchNormCap,
     GradientPenalty,
     LayerSpectralNorm,
     LipschitzMixin,
@@ -16,7 +17,9 @@ from lightning_lip import (
     SpectralPenalty,
     WeightClipping,
 )
-from tests.helpers import Regressor, make_loader, make_trainer
+from tests.adapted import with_lora
+from tests.custom_layers import mixed_network
+from tests.helpers import Regressor, make_loader, make_trainer, svd_sigmas
 
 
 class Everything(LipschitzMixin, Regressor):
@@ -38,28 +41,67 @@ class Everything(LipschitzMixin, Regressor):
         self.metric.update(self)
 
 
-def fit(epochs, **options):
+class FineTuned(LipschitzMixin, Regressor):
+    """Each kind that format 2 added."""
+
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.Flatten(), nn.Linear(6, 20), nn.BatchNorm1d(20), mixed_network()))
+        self.net = with_lora(self.net, ["3.4"]).requires_grad_()
+        self.metric = LayerSpectralNorm(n_vectors=2)
+        self.metric.persistent(True)
+
+    def configure_penalties(self):
+        return [SpectralPenalty(include="*model.1", target=0.9, relative=True)]
+
+    def configure_callbacks(self):
+        options = {"include": "*.3", "relative": True, "mode": "cap", "blocks": {"*.3.0": 2}}
+        normalization = SpectralNormalization({"*": 1.01, "*.3.2": 0.9}, **options)
+        return [normalization, BatchNormCap(0.8), LipschitzMonitor(alert_growth=2.0)]
+
+    def on_train_epoch_end(self):
+        self.metric.update(self)
+
+
+def fit(epochs, model_class=Everything, **options):
     trainer = make_trainer(max_epochs=epochs, accelerator="cpu")
-    trainer.fit(Everything(), make_loader((1, 6)), **options)
+    trainer.fit(model_class(), make_loader((1, 6)), **options)
     return trainer
 
 
 def flattened(value, path=()):
+    if path[-1:] == ("format_version",):
+        return {}
     if not isinstance(value, dict):
         return {path: value.tolist() if isinstance(value, torch.Tensor) else value}
     return {inner: leaf for key, item in value.items() for inner, leaf in flattened(item, (*path, key)).items()}
 
 
-@pytest.mark.parametrize("version", [1])
-def test_it_loads_whole_and_trains_on(version):
+@pytest.mark.parametrize(("version", "model_class"), [(1, Everything), (2, FineTuned)])
+def test_it_loads_whole_and_trains_on(version, model_class):
     shutil.copy(Path(__file__).with_name(f"format_{version}.ckpt"), "stored.ckpt")
-    fit(1, ckpt_path="stored.ckpt", weights_only=True).save_checkpoint("again.ckpt")
+    fit(1, model_class, ckpt_path="stored.ckpt", weights_only=True).save_checkpoint("again.ckpt")
     stored, again = torch.load("stored.ckpt"), torch.load("again.ckpt")
     for part in ("callbacks", "lipschitz_penalties", "state_dict"):
         expected, found = flattened(stored[part]), flattened(again[part])
         assert len(expected) > 10
         assert {path: found.get(path) for path in expected} == expected
-    assert fit(2, ckpt_path="stored.ckpt", weights_only=True).global_step == 10
+    assert fit(2, model_class, ckpt_path="stored.ckpt", weights_only=True).global_step == 10
+
+
+def test_a_run_from_format_1_keeps_its_guesses_and_warns_of_the_wrong_ones():
+    """It was trained for an epoch with these two callbacks."""
+    checkpoint = Path(__file__).with_name("format_1_guesses.ckpt")
+    for epochs in (2, 3):
+        model, trainer = Regressor(mixed_network()), make_trainer(SpectralNormalization(), LipschitzMonitor())
+        trainer.fit_loop.max_epochs = epochs
+        with pytest.warns(UserWarning, match="resumed from state of format 1") as caught:
+            trainer.fit(model, make_loader(), ckpt_path=checkpoint)
+        named = [str(warning.message).split()[0] for warning in caught if "format 1" in str(warning.message)]
+        assert named == ["'net.0.weight'", "'net.2.weight'"]
+        assert list(svd_sigmas(model).values()) == pytest.approx([1] * 3, rel=0.01)
+        logged = [trainer.callback_metrics[f"lipschitz/{key}"] for key in ("sigma_max", "growth_max")]
+        assert logged == pytest.approx([1, 1], rel=0.01)
+        trainer.save_checkpoint(checkpoint := "again.ckpt")
 
 
 def test_objects_that_were_pickled_whole_keep_their_state_and_train_on():

@@ -8,16 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_lip import LipschitzMixin, LipschitzMonitor, SpectralNormalization, SpectralPenalty, WeightClipping
 from lightning_lip.functional.matrices import Banded, Dense, Stacked
 from lightning_lip.functional.spectral import Estimator
+from lightning_lip.spectrum.limits import Limits
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker
-from lightning_lip.weights.batch import in_batches
+from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.weight import all_weights
 from tests.helpers import AtBatch, Regressor, make_loader, make_trainer, mlp
 
 
 def as_matrix(weight, tensor=None):
-    return (weight.tensor if tensor is None else tensor).transpose(0, weight.output_axis).flatten(1)
+    return (weight.tensor if tensor is None else tensor).transpose(0, weight.row_axis).flatten(1)
 
 
 @pytest.fixture
@@ -62,7 +63,8 @@ def test_an_iteration_does_not_depend_on_the_company(batch, n_vectors):
 
 
 def test_a_step_follows_the_formulas(batch):
-    normalizer, target = Normalizer(Tracker(Estimator(exact=True), "reshape"), 0.7, is_cap=False), 0.7
+    tracker, target = Tracker(Estimator(exact=True), "reshape"), 0.7
+    normalizer = Normalizer(tracker, Limits(tracker.firsts, target, is_cap=False))
     raws = [as_matrix(weight).clone() for weight in batch.weights]
     normalizer.normalize([batch], Ranks())
     for tensor in batch.tensors():
@@ -94,7 +96,7 @@ def step_without_values(layers, n_vectors):
     """A step on the meta device, which takes a GPU's code path and raises at any attempt to read a value."""
     model, tracker = mlp(*[40] * (layers + 1)), Tracker(Estimator(n_vectors, 1), "reshape")
     batches = lambda: in_batches(w for w in all_weights(model) if w.attribute == "weight")  # noqa: E731
-    normalizer = Normalizer(tracker, 1.0, is_cap=True)
+    normalizer = Normalizer(tracker, Limits(tracker.firsts, 1.0, is_cap=True))
     normalizer.normalize(batches(), Ranks())
     for parameter in model.to("meta").parameters():
         parameter.grad = torch.empty_like(parameter)

@@ -1,0 +1,54 @@
+"""What normalization says before it changes a weight that the user may want kept."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from lightning_lip import arguments, messages
+from lightning_lip.spectrum.limits import Limits
+from lightning_lip.weights.initialization import initial_sigma
+from lightning_lip.weights.weight import Weight
+
+_PRETRAINED_FACTOR = 5
+
+
+def warn_of_unsaved(weights: Sequence[Weight], owner: str, advice: str) -> bool:
+    """Returns whether there were any."""
+    if names := [weight.name for weight in weights if weight.is_unsaved]:
+        messages.warn(
+            f"{owner} changes the base weight {arguments.listing(names)}. peft's `save_pretrained` saves only the "
+            "adapter, so loading that onto the original base gives another model. Save the whole model, as after "
+            f"`merge_and_unload()`, or {advice}."
+        )
+    return bool(names)
+
+
+class Notices:
+    """Each is given once."""
+
+    def __init__(self) -> None:
+        self._has_named_unsaved = self._has_named_large = False
+
+    def before_scaling(self, weights: Sequence[Weight]) -> None:
+        if not self._has_named_unsaved:
+            advice = "use `mode='cap'` with a target that the base meets, such as 1.1 with `relative=True`"
+            self._has_named_unsaved = warn_of_unsaved(weights, "SpectralNormalization", advice)
+
+    def at_start(self, weights: Sequence[Weight], sigmas: Mapping[str, Tensor], limits: Limits) -> None:
+        """`sigmas` are those of the tensors, without their gains."""
+        if limits.is_relative or self._has_named_large:
+            return
+        largest = {weight: sigmas[weight.name].max().item() for weight in weights if not weight.tensor.is_meta}
+        shrinkages = {
+            weight.name: shrinkage
+            for weight, sigma in largest.items()
+            if (shrinkage := sigma * weight.known_form.gain / limits.target_of(weight)) > _PRETRAINED_FACTOR
+            and sigma > _PRETRAINED_FACTOR * initial_sigma(weight)
+        }
+        if shrinkages:
+            messages.warn(
+                f"{arguments.listing(shrinkages)} looks pretrained, and SpectralNormalization shrinks it up to "
+                f"{max(shrinkages.values()):.0f} times, which undoes what it has learned. To hold each weight near "
+                "its own σ₁, use `SpectralNormalization(1.1, mode='cap', relative=True)`."
+            )
+            self._has_named_large = True

@@ -1,0 +1,153 @@
+"""What can be told of each weight before any call: its description, its adapter, or that it must be watched."""
+
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+from torch import nn
+
+from lightning_lip.weights import adapters
+from lightning_lip.weights.layers import CONVOLUTIONS, WeightMap, description, torch_convolution
+from lightning_lip.weights.selection import Selection
+from lightning_lip.weights.weight import Weight
+
+_MATRIX_NAME = re.compile(r"weight|kernel|^w(\d*|[qkvo]|_.*)$", re.IGNORECASE)
+_SPREAD_NAME = re.compile(r"(^|_)(log_?)?(sigma|std|rho|var)(_|$)", re.IGNORECASE)
+_NOT_A_MATRIX = "biases and elementwise scales have no σ₁"
+_UNKNOWN = "not known to be a linear map; to cover one, give its full name in `include`"
+_FACTOR = "part of an adapter, which counts with its base weight"
+_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
+
+
+def is_real(weight: Weight) -> bool:
+    tensor = weight.tensor
+    return tensor.is_floating_point() and (weight.is_lazy or tensor.numel() > 0)
+
+
+def guess_objection(weight: Weight, selection: Selection) -> str | None:
+    """Why its name and shape suggest no matrix."""
+    if isinstance(weight.layer, (nn.Linear, *CONVOLUTIONS)) and weight.attribute == "weight":
+        return None
+    if weight.is_lazy or weight.tensor.ndim < 2:
+        return _NOT_A_MATRIX
+    if selection.names_in_full(weight):
+        return None
+    shape = weight.tensor.shape
+    is_broadcast_scale = len(shape) > 2 and max(shape) == shape.numel()
+    if "bias" in weight.attribute or is_broadcast_scale or isinstance(weight.layer, (nn.LayerNorm, nn.RMSNorm)):
+        return _NOT_A_MATRIX
+    if isinstance(weight.layer, nn.Bilinear):
+        return "a bilinear layer is not a linear map"
+    return None if _MATRIX_NAME.search(weight.attribute) else _UNKNOWN
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+class Classifier:
+    """For one look at one model."""
+
+    def __init__(self, module: nn.Module, everything: Sequence[Weight], selection: Selection) -> None:
+        self._layers, self._selection = dict(module.named_modules(remove_duplicate=False)), selection
+        self._description = cache(description)
+        self._tuners = {path for path, layer in self._layers.items() if adapters.is_tuner(layer)}
+        self._variants: dict[Weight, str] = {}
+        for weight in everything if self._tuners else ():  # So that a pattern written for the plain model matches.
+            weight.aliases += [name.replace(".base_layer.", ".") for name in weight.aliases if ".base_layer." in name]
+
+    def _holders(self, weight: Weight) -> Iterator[tuple[str, nn.Module, str]]:
+        for name in weight.aliases:
+            path, _, attribute = name.rpartition(".")
+            if path in self._layers and path not in self._tuners:
+                yield path, self._layers[path], attribute
+
+    def _described(self, weight: Weight) -> Mapping[str, WeightMap | None]:
+        """Of a weight with several names, one under which a known layer holds it counts."""
+        for _, layer, attribute in self._holders(weight):
+            if attribute in (maps := self._description(layer) or {}):
+                weight.layer_reference, weight.attribute = weakref.ref(layer), attribute
+                return maps
+        return {}
+
+    def _is_adapters_own(self, weight: Weight) -> bool:
+        parts = weight.name.split(".")
+        within = (at for at in range(len(parts)) if ".".join(parts[:at]) in self._tuners) if self._tuners else ()
+        return any(parts[at] != "base_layer" for at in within) or adapters.is_named_as_factor(weight.name)
+
+    def objection(self, weight: Weight) -> str | None:
+        """Why it is left out. If it is not, this says on the weight what it is."""
+        if self._is_adapters_own(weight) and not any("lora" in each.lower() for each in self._selection.include):
+            return _FACTOR
+        maps, why = self._described(weight), guess_objection(weight, self._selection)
+        if weight.attribute in maps:
+            weight.described = maps[weight.attribute]
+            if weight.described is None and not self._selection.names_in_full(weight):
+                return why or "its layer's description says so"
+        elif why not in (None, _UNKNOWN) or not self._watch(weight, why):
+            return why
+        self._find_adapter(weight)
+        self.mark_unsaved([weight])
+        return None
+
+    def _watch(self, weight: Weight, why: str | None) -> bool:
+        """Whether it is covered, for now."""
+        path, attribute = _parent(weight.name), weight.attribute
+        while path and isinstance(self._layers[path], _CONTAINERS):  # Nobody calls these.
+            path, _, name = path.rpartition(".")
+            attribute = f"{name}.{attribute}"
+        caller = self._layers[path]
+        is_spread = _SPREAD_NAME.search(weight.attribute) and not self._selection.names_in_full(weight)
+        # A leading axis of 1 is there to be broadcast, as in a table of positions.
+        if why and (weight.compute or (weight.tensor.shape[0] == 1 and weight.tensor.ndim > 2)):
+            return False
+        if self._description(caller) and caller is weight.layer:
+            return why is None
+        if why or is_spread:
+            weight.guess = None
+        weight.watched = weakref.ref(caller), attribute
+        return True
+
+    def _find_adapter(self, weight: Weight) -> None:
+        if not self._tuners:
+            return
+        bases = [path for path, _, _ in self._holders(weight) if path.endswith(".base_layer")]
+        tuners = list({id(tuner): tuner for tuner in (self._layers[_parent(path)] for path in bases)}.values())
+        variants = [variant for tuner in tuners if (variant := adapters.unfollowed_variant(tuner))]
+        if variants or len(tuners) > 1:
+            self._variants[weight] = variants[0] if variants else "LoRA on both layers of a tied weight"
+        elif tuners:
+            weight.adapter = adapters.Adapter(tuners[0], _parent(bases[0]))
+            base = self._layers[bases[0]]  # A tied weight's outputs are those of the layer that has the adapter.
+            weight.described = (self._description(base) or {}).get("weight", weight.described)
+
+    def mark_unsaved(self, weights: Sequence[Weight]) -> None:
+        roots = {path.partition("base_model.")[0] for path in self._tuners if "base_model." in path}
+        for weight in weights if self._tuners else ():
+            is_within = not roots or weight.name.startswith(tuple(roots))
+            is_base = not (weight.tensor.requires_grad or self._is_adapters_own(weight))
+            weight.is_unsaved = is_within and (is_base or ".base_layer." in weight.name)
+
+    def keep_kernels(self, weights: Sequence[Weight]) -> None:
+        """The guess for any subclass of torch's convolutions is that it convolves as they do."""
+        for weight in weights:
+            if isinstance(weight.layer, CONVOLUTIONS) and weight.attribute == "weight":
+                weight.described = torch_convolution(weight.layer)["weight"]
+
+    def cautions(self, selected: Sequence[Weight]) -> dict[str, list[Weight]]:
+        found: dict[str, list[Weight]] = {}
+        for weight in selected:
+            if variant := self._variants.get(weight):
+                text = (
+                    f"has an adapter that lightning_lip cannot follow: {variant}. Only the base weight is measured "
+                    "and constrained, so the layer's true σ₁ may be larger. Use plain LoRA, or merge the adapter."
+                )
+                found.setdefault(text, []).append(weight)
+            elif not self._tuners and adapters.is_named_as_factor(weight.name) and weight.tensor.ndim > 1:
+                text = (
+                    "looks like a factor of a LoRA that is not peft's. The map that it adds to is measured and "
+                    "constrained without it, so that layer's true σ₁ may be larger. Use peft, or merge the adapter."
+                )
+                found.setdefault(text, []).append(weight)
+        return found

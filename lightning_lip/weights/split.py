@@ -1,0 +1,148 @@
+"""A weight that holds several matrices, or whose rows lie on several axes. This rank may hold only a part of it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_lip.functional.layout import Slot
+from lightning_lip.functional.matrices import LinearMap, Stacked
+from lightning_lip.weights.pieces import Piece
+from lightning_lip.weights.sharding import held_spans, is_first_replica, is_sharded, local
+from lightning_lip.weights.weight import Weight
+
+_MAX_JOINT_ENTRIES = 2**11
+
+
+class _Run(NamedTuple):
+    """Entries of one axis: where this rank keeps them, which parts they belong to, and where they lie in each."""
+
+    held: slice
+    parts: slice
+    within: slice
+
+
+def _runs(spans: Sequence[slice], size: int) -> Iterator[_Run]:
+    """A span is the end of one part, some whole parts, and the start of another."""
+    offset = 0
+    for span in spans:
+        start = span.start
+        while start < span.stop:
+            part, first = divmod(start, size)
+            count = (span.stop - start) // size if first == 0 else 0
+            length = count * size or min(span.stop - start, size - first)
+            parts = slice(part, part + max(count, 1))
+            yield _Run(slice(offset, offset + length), parts, slice(first, first + min(length, size)))
+            start, offset = start + length, offset + length
+
+
+def _length(span: slice) -> int:
+    return int(span.stop - span.start)
+
+
+class _Box:
+    """One run of each axis: the same rows and columns of some of the matrices."""
+
+    def __init__(self, runs: Sequence[_Run], weight: Weight) -> None:
+        form, shape = weight.known_form, weight.tensor.shape
+        self._held, self._order = tuple(run.held for run in runs), form.order(shape)
+        self._unflattened = [_length(span) for run in runs for span in (run.parts, run.within)]
+        self._parts, self.members = form.parts(len(shape)), tuple(run.parts for run in runs)
+        rows = form.row_axes(shape)
+        sides = rows, [axis for axis in range(len(shape)) if axis not in rows]
+        self._sizes = [[form.sizes(shape)[axis] for axis in side] for side in sides]
+        self._spans = [[runs[axis].within for axis in side] for side in sides]
+
+    def entries(self, tensor: Tensor) -> Tensor:
+        """A view, (*members, *rows, *columns)."""
+        return tensor[self._held].view(self._unflattened).permute(self._order)
+
+    def matrices(self, tensor: Tensor) -> Tensor:
+        members, rows = len(self._parts), len(self._spans[0])
+        entries = self.entries(tensor)
+        return entries.reshape(entries.shape[:members].numel(), entries.shape[members:][:rows].numel(), -1)
+
+    def vectors(self, vectors: Tensor, side: int) -> Tensor:
+        """A view of (count · k, length), as (*members, k, *rows or *columns)."""
+        return vectors.view(*self._parts, -1, *self._sizes[side])[(*self.members, slice(None), *self._spans[side])]
+
+    def values(self, values: Tensor) -> Tensor:
+        """A view of (count,), as (*members)."""
+        return values.view(self._parts)[self.members]
+
+    def spread(self, tensor: Tensor, before: int = 0) -> Tensor:
+        """(*members, ...) with axes of 1 before and after the rest, so that it lines up with the entries."""
+        members, rest = tensor.shape[: len(self._parts)], tensor.shape[len(self._parts) :]
+        return tensor.reshape(*members, *[1] * before, *rest, *[1] * (len(members) - before - len(rest)))
+
+    def outer_factors(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = (self.vectors(each, side).squeeze(len(self._parts)) for side, each in enumerate((u, v)))
+        return self.spread(left), self.spread(right, before=len(self._spans[0]))
+
+
+class _Boxes:
+    """The linear maps of what this rank holds, which are zero elsewhere."""
+
+    def __init__(self, boxes: Sequence[_Box], matrices: Sequence[Tensor], count: int) -> None:
+        self._pairs, self._count = list(zip(boxes, matrices, strict=True)), count
+
+    def _multiply(self, vectors: Tensor, out: Tensor, side: int) -> None:
+        out.zero_()
+        for box, matrices in self._pairs:
+            source = box.vectors(vectors, side).reshape(len(matrices), len(vectors) // self._count, -1)
+            target = box.vectors(out, 1 - side)
+            target.add_(torch.bmm(source, matrices.mT if side else matrices).view(target.shape))
+
+    def left(self, vectors: Tensor, out: Tensor) -> None:
+        self._multiply(vectors, out, 0)
+
+    def right(self, vectors: Tensor, out: Tensor) -> None:
+        self._multiply(vectors, out, 1)
+
+    def frobenius_norms(self) -> Tensor:
+        norms = self._pairs[0][1].new_zeros(self._count)
+        for box, matrices in self._pairs:
+            own = box.values(norms)
+            own.hypot_(torch.linalg.vector_norm(matrices, dim=(1, 2)).view(own.shape))
+        return norms
+
+
+class Split(Piece):
+    def __init__(self, weights: Sequence[Weight], tensor: Tensor) -> None:
+        super().__init__(weights, local(tensor))
+        (weight,) = weights
+        self.slot, self.is_sharded = Slot.whole(weight.count, weight.matrix_shape), is_sharded(tensor)
+        spans: list[Sequence[slice]] = [[slice(0, size)] for size in tensor.shape]
+        if self.is_sharded:
+            spans[:2] = held_spans(weight.name, tensor)
+        runs = map(_runs, spans, weight.known_form.sizes(tensor.shape))
+        self._boxes = [_Box(each, weight) for each in product(*runs)]
+        self._counted = self._boxes if not self.is_sharded or is_first_replica(tensor) else []
+
+    def linear_map(self, tensors: list[Tensor]) -> LinearMap | None:
+        matrices = [box.matrices(local(tensors[0])).to(self._dtype) for box in self._counted]
+        if not self.is_sharded:
+            return Stacked(matrices[0])
+        return _Boxes(self._counted, matrices, self.slot.size) if matrices else None
+
+    def multiply_(self, tensors: list[Tensor], factors: Tensor) -> None:
+        for box in self._boxes:
+            box.entries(local(tensors[0])).mul_(box.spread(box.values(factors)))
+
+    def inner_products(self, tensors: list[Tensor], others: list[Tensor], out: Tensor) -> None:
+        for box in self._counted:
+            own = box.values(out)
+            own.add_(_dots(box.matrices(local(tensors[0])), box.matrices(local(others[0]))).view(own.shape))
+
+    def add_outer_(self, others: list[Tensor], u: Tensor, v: Tensor, factors: Tensor) -> None:
+        for box in self._boxes:
+            box.entries(local(others[0])).addcmul_(*box.outer_factors(u, v)).mul_(box.spread(box.values(factors)))
+
+
+def _dots(first: Tensor, second: Tensor) -> Tensor:
+    """One for each pair of matrices. A CPU's BLAS is slow on a batch of such products, and fast on each."""
+    if first.is_cpu and first[0].numel() > _MAX_JOINT_ENTRIES:
+        return torch.stack([torch.dot(a.flatten(), b.flatten()) for a, b in zip(first, second, strict=True)])
+    return torch.bmm(first.flatten(1)[:, None], second.flatten(1)[:, :, None])
