@@ -10,7 +10,7 @@ import torch
 
 from recipes.benchmarks import bounds, memory, speed, tightness, traffic
 from recipes.benchmarks.contenders import SVD, TORCHLIP, ours, torchs
-from recipes.benchmarks.models import FULL_SIZE, GROWTH, PENALIZED, WORKLOADS
+from recipes.benchmarks.models import EXPERTS, FULL_SIZE, GROWTH, PENALIZED, WORKLOADS
 from recipes.tables import print_table
 
 FAST = {"Ours": ours(), "Ours, 1 vector": ours(n_vectors=1), "torch, 5 iterations": torchs(5)}
@@ -21,6 +21,7 @@ TRAINED = {"torch": torchs(), **FAST, "Ours, 16 vectors": ours(n_vectors=16), "O
 TABLES: dict[str, Callable[[argparse.Namespace], Iterator[list[str]]]] = {
     "speed": lambda options: speed.beside_torch(WORKLOADS, FAST, options.seconds),
     "exact": lambda options: speed.beside_torch(WORKLOADS, SLOW, options.seconds),
+    "experts": lambda options: speed.stacked(EXPERTS, options.seconds),
     "profile": lambda options: speed.profile(WORKLOADS, steps=30),
     "penalty": lambda options: speed.gradient_penalty(PENALIZED, options.seconds),
     "monitor": lambda options: speed.monitor(FULL_SIZE, steps=150),

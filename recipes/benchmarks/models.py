@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
@@ -63,6 +64,29 @@ def square_layers(count: int, width: int) -> Workload:
     return Workload(lambda: perceptron(*[width] * (count + 1)), (64, width))
 
 
+class Experts(nn.Module):
+    """Each expert takes its own samples, whether the weights lie in one tensor or apart."""
+
+    def __init__(self, count: int, width: int, is_stacked: bool) -> None:
+        super().__init__()
+        layers = [nn.Linear(width, width, bias=False) for _ in range(count)]
+        self.weight = nn.Parameter(torch.stack([layer.weight.detach() for layer in layers])) if is_stacked else None
+        self.layers = nn.ModuleList([] if is_stacked else layers)
+
+    @override
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight is not None:
+            return x @ self.weight.mT
+        return torch.stack([layer(part) for layer, part in zip(self.layers, x, strict=True)])
+
+
+def experts(count: int, width: int) -> tuple[Workload, Workload]:
+    """In one tensor, and apart."""
+    shape = (count, 4, width)
+    return Workload(lambda: Experts(count, width, True), shape), Workload(lambda: Experts(count, width, False), shape)
+
+
+EXPERTS = {f"64 experts of {width}": experts(64, width) for width in (32, 128, 512)}
 WORKLOADS = {
     "2-512-512-512-1": Workload(lambda: perceptron(2, 512, 512, 512, 1), (256, 2)),
     "48 layers of 128": square_layers(48, 128),

@@ -46,6 +46,17 @@ def beside_torch(workloads: Workloads, contenders: Mapping[str, Contender], seco
     yield ["Geometric mean", "", "", *means]
 
 
+def stacked(pairs: Mapping[str, tuple[Workload, Workload]], seconds: float) -> Iterator[list[str]]:
+    yield ["Model", "Added apart, ms", "Added in one tensor, over that"]
+    for name, (joined, apart) in pairs.items():
+        entrants = {"joined": Entrant(joined, ours()), "apart": Entrant(apart, ours())}
+        times = race(
+            {**entrants, "plain joined": Entrant(joined, PLAIN), "plain apart": Entrant(apart, PLAIN)}, seconds
+        )
+        added = {key: times[key] - times[f"plain {key}"] for key in entrants}
+        yield [name, spread(1e3 * added["apart"], 1), spread(added["joined"] / added["apart"])]
+
+
 class ByHand(Regression):
     @override
     def training_step(self, batch: Tensor) -> Tensor:

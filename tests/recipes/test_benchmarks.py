@@ -4,7 +4,7 @@ import pytest
 
 from recipes.benchmarks import memory, speed, tightness
 from recipes.benchmarks.contenders import PLAIN, SVD, ours, torchs
-from recipes.benchmarks.models import square_layers
+from recipes.benchmarks.models import experts, square_layers
 
 TINY = {"tiny": square_layers(2, 16)}
 
@@ -14,6 +14,7 @@ TINY = {"tiny": square_layers(2, 16)}
     [
         (lambda: speed.beside_torch(TINY, {"ours": ours(), "svd": SVD}, seconds=0), 3),
         (lambda: speed.gradient_penalty(TINY, seconds=0), 2),
+        (lambda: speed.stacked({"tiny": experts(3, 8)}, seconds=0), 2),
         (lambda: speed.monitor(TINY, steps=50), 2),
         (lambda: speed.profile(TINY, steps=2), 3),
         (lambda: memory.peaks(TINY), 2),

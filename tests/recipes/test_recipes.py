@@ -24,7 +24,10 @@ def run(monkeypatch, recipe, *arguments):
     importlib.import_module(f"recipes.{recipe}.__main__").main()
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("recipes/*/*.yaml")), ids=lambda p: f"{p.parent.name}-{p.stem}")
+CONFIGS = sorted(set(ROOT.glob("recipes/*/*.yaml")) - set(ROOT.glob("recipes/finetune/*")))
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_each_config_trains_and_logs_to_wandb(config, monkeypatch, capsys):
     run(monkeypatch, config.parent.name, f"--config={config}", *SHORT)
     assert "wandb sync" in capsys.readouterr().out

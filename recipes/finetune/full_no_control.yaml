@@ -1,0 +1,10 @@
+model:
+  learning_rate: 5.0e-3
+trainer:
+  default_root_dir: runs/finetune_full_no_control
+  max_steps: 60
+  log_every_n_steps: 5
+  enable_checkpointing: false
+  callbacks:
+    - class_path: lightning_lip.LipschitzMonitor
+      init_args: {alert_growth: 1.25, panels: false}
