@@ -10,8 +10,10 @@ import torch
 import wandb
 
 import lightning_lip
+from tests.adapted import merged_sigmas, tuners
 from tests.bounds.helpers import jacobian_norm
-from tests.helpers import make_trainer, svd_sigmas
+from tests.custom_layers import norms
+from tests.helpers import make_trainer, svd_sigma, svd_sigmas
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -60,6 +62,17 @@ CLAIMS = {
     "extending.md": [
         lambda v: lightning_lip.audit(v.model, v.x).upper_bound == math.inf,
         lambda v: torch.allclose(v.model[0].weight.grad, 2 * v.excess * top_direction(v.model[0].weight), atol=1e-3),
+    ],
+    "fine-tuning.md": [
+        lambda v: (
+            merged_sigmas(v.model)
+            == pytest.approx([1.1 * svd_sigma(tuner.base_layer.weight) for tuner in tuners(v.model)], rel=0.01)
+            and len(v.rows) == 10
+        )
+    ],
+    "layers.md": [
+        lambda v: abs(svd_sigma(v.layer.weight / 16) - 1) < 1e-3,
+        lambda v: norms(0.1 * v.ensemble.weight) == pytest.approx([1] * 4, rel=1e-3),
     ],
     "logging.md": [lambda v: len(v.monitor.history.bounds) == 2 and len(list(Path().glob("*.png"))) == 5],
     "loops.md": [
