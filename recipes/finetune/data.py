@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 from typing_extensions import override
 
+PRETRAINED = "distilbert/distilgpt2"
 _VALIDATION_RUNS = 32
 
 
@@ -24,7 +25,7 @@ class Text(LightningDataModule):
     """
 
     def __init__(
-        self, pretrained: str = "distilbert/distilgpt2", file: str | None = None, length: int = 64, batch_size: int = 4
+        self, pretrained: str = PRETRAINED, file: str | None = None, length: int = 64, batch_size: int = 4
     ) -> None:
         super().__init__()
         self.pretrained, self.batch_size = pretrained, batch_size

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from recipes.finetune import compare
 from recipes.finetune.data import Text
 from tests import wandb_files
 from tests.recipes.test_recipes import ROOT, run
@@ -53,3 +54,12 @@ def test_a_file_that_will_not_do_is_refused(content, message):
         Path("own.txt").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         Text("tiny", "own.txt")
+
+
+def test_the_comparison_shows_which_runs_alert(monkeypatch, capsys):
+    options = ["--pretrained=tiny", "--seeds=1", "--data.file=my text.txt", "--trainer.max_steps=25"]
+    monkeypatch.setattr("sys.argv", ["compare", *options])
+    compare.main()
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    assert [row[0] for row in rows if row[-1].isdigit()] == ["Full", "LoRA"]
+    assert Path("runs/compare/finetune.png").exists()
