@@ -86,6 +86,22 @@ def test_nested_tensors_bases_and_a_layers_own_tables():
     assert of_torch.parameter_table(layer)["weight"] is layer.weight
 
 
+def test_the_tensors_that_an_operation_writes():
+    first, second = torch.ones(2), torch.ones(2)
+    assert list(map(id, of_torch.written_tensors(torch.ops.aten.add_.Tensor, (first, second), {}))) == [id(first)]
+    assert list(map(id, of_torch.written_tensors(torch.ops.aten.neg.out, (first,), {"out": second}))) == [id(second)]
+
+
+def test_the_users_pre_hooks_are_moved_and_run():
+    layer = nn.Identity()
+    layer.register_forward_pre_hook(lambda _, args: args[0] + 1)
+    layer.register_forward_pre_hook(lambda _, args, kwargs: ((args[0] * 2,), kwargs), with_kwargs=True)
+    layer.register_forward_pre_hook(of_torch.hook_count)  # Any function of ours.
+    of_torch.move_users_pre_hooks_last(layer)
+    assert next(iter(layer._forward_pre_hooks.values())) is of_torch.hook_count
+    assert of_torch.run_users_pre_hooks(layer, (1,), {}) == ((4,), {})
+
+
 def test_parameter_ids_are_those_of_the_public_walk():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Sequential(nn.LayerNorm(2)))
     assert set(of_torch.parameter_ids(model)) == set(map(id, [*model.modules(), *model.parameters(), None]))

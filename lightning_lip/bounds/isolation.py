@@ -9,8 +9,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_lip.functional.double_backward import twice_differentiable
+from lightning_lip.weights.marks import replace_until, restore_later
 from lightning_lip.weights.observers import observed_by
-from lightning_lip.weights.rehearsal import replace_until, restore_later
 from lightning_lip.weights.weight import in_eval_mode
 
 F = TypeVar("F", bound=Callable[..., Any])

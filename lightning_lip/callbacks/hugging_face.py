@@ -92,8 +92,12 @@ class TransformersCallback(TrainerCallback):
 
     @override
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._unread = [each for each in self._monitors if state.global_step % (each._interval or 1) == 0]
-        if any(monitor._interval for monitor in self._unread):
+        self._unread = [
+            each
+            for each in self._monitors
+            if state.global_step % (each._interval or 1) == 0 or each._wants_first_reading
+        ]
+        if any(monitor._interval or monitor._wants_first_reading for monitor in self._unread):
             control.should_log = True
 
     @override

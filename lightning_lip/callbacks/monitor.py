@@ -41,7 +41,7 @@ class LipschitzMonitor(AttachableMonitor):
         example_input: A tensor or a shape, with the batch on axis 0. With it, `audit` runs at each epoch's end.
         prefix: The start of each key.
         alert_above: A σ₁ past which to warn, and to send a W&B alert.
-        alert_growth: The same for a multiple of each weight's first reading.
+        alert_growth: The same for a multiple of each weight's first reading, which then follows the first batch.
         panels: Whether W&B and TensorBoard get histograms, a heat map and a table at each epoch's end.
         every_n_epochs: Epochs between panels, and between audits. The last epoch always gets them.
             In other loops it counts readings, and there are no panels.
@@ -131,7 +131,7 @@ class LipschitzMonitor(AttachableMonitor):
             is_due = schedule.is_logging_batch(trainer)
         else:
             is_due = (trainer.fit_loop.total_batch_idx + 1) % self._interval == 0
-        if is_due:
+        if is_due or self._wants_first_reading:
             self._log(trainer, pl_module, of_lightning.logger_step(trainer))
         if keys := schedule.keys_read_after_batch(trainer):
             self._serve(keys, trainer, pl_module, of_lightning.logger_step(trainer))

@@ -73,6 +73,11 @@ class AttachableMonitor(Component):
         """The readings of the latest fit or loop, for the functions of `lightning_lip.reporting.plots`."""
         return self._history
 
+    @property
+    def _wants_first_reading(self) -> bool:
+        """An alert must not miss the growth within the first interval."""
+        return self._alert_growth is not None and not self._monitoring.dashboard.history.steps
+
     def attach(self, module: nn.Module, log: Log | None = None, *, process_group: Any = None) -> Self:
         """Read the module after every `every_n_batches` steps of the optimizers that train the chosen weights.
 
@@ -100,7 +105,11 @@ class AttachableMonitor(Component):
         def on_step(module: nn.Module) -> None:
             self._monitoring.steps += 1
             is_due = self._monitoring.steps % (self._interval or _DEFAULT_INTERVAL) == 0
-            if is_due and (row := self._read_row(module, self._monitoring.steps - 1)) and log:
+            if (
+                (is_due or self._wants_first_reading)
+                and (row := self._read_row(module, self._monitoring.steps - 1))
+                and log
+            ):
                 log(row)
 
         module = unwrapped(module)

@@ -71,6 +71,35 @@ def register_uncopied_pre_hook(layer: nn.Module, hook: Callable[..., None]) -> R
     return handle
 
 
+def _users_pre_hooks(layer: nn.Module) -> dict[int, Any]:
+    """Not ours, nor those that make a lazy weight or gather a sharded one."""
+    others = ("lightning_lip.", "torch.distributed.", "torch.nn.modules.lazy")
+    hooks = layer._forward_pre_hooks.items()
+    return {key: hook for key, hook in hooks if not str(getattr(hook, "__module__", "")).startswith(others)}
+
+
+def move_users_pre_hooks_last(layer: nn.Module) -> None:
+    for key in _users_pre_hooks(layer):
+        layer._forward_pre_hooks[key] = layer._forward_pre_hooks.pop(key)
+
+
+def run_users_pre_hooks(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Returns the arguments for `forward`."""
+    for key, hook in _users_pre_hooks(layer).items():
+        if key in layer._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(layer, args, kwargs) or (args, kwargs)
+        elif (result := hook(layer, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
+    return args, kwargs
+
+
+def written_tensors(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Those that an ATen operation is about to change."""
+    arguments = operation._schema.arguments
+    given = {**{each.name: value for each, value in zip(arguments, args, strict=False)}, **kwargs}
+    return tensors_in([given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
+
+
 def forward_hooks(layer: nn.Module) -> dict[int, Any]:
     return layer._forward_hooks
 

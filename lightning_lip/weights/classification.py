@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
+import torch
 from torch import nn
 
 from lightning_lip.weights import adapters
@@ -17,6 +18,14 @@ _SPREAD_NAME = re.compile(r"(^|_)(log_?)?(sigma|std|rho|var)(_|$)", re.IGNORECAS
 _NOT_A_MATRIX = "biases and elementwise scales have no σ₁"
 _UNKNOWN = "not known to be a linear map; to cover one, give its full name in `include`"
 _FACTOR = "part of an adapter, which counts with its base weight"
+_SCRIPTED = (
+    "is in a TorchScript module, which cannot be watched. Its name and shape decide what is measured and "
+    "constrained, which may not be what the layer applies. Use the module unscripted, or list it in `exclude`."
+)
+_TIED = (
+    "is shared by several layers of unknown types, and counts as the map that the first of them applies. Another "
+    "may apply a larger one. To choose, describe one of them with `register_layer`."
+)
 _CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 
 
@@ -53,7 +62,7 @@ class Classifier:
         self._layers, self._selection = dict(module.named_modules(remove_duplicate=False)), selection
         self._description = cache(description)
         self._tuners = {path for path, layer in self._layers.items() if adapters.is_tuner(layer)}
-        self._variants: dict[Weight, str] = {}
+        self._cautions: dict[Weight, str] = {}
         for weight in everything if self._tuners else ():  # So that a pattern written for the plain model matches.
             weight.aliases += [name.replace(".base_layer.", ".") for name in weight.aliases if ".base_layer." in name]
 
@@ -100,10 +109,14 @@ class Classifier:
         caller = self._layers[path]
         is_spread = _SPREAD_NAME.search(weight.attribute) and not self._selection.names_in_full(weight)
         # A leading axis of 1 is there to be broadcast, as in a table of positions.
-        if why and (weight.compute or (weight.tensor.shape[0] == 1 and weight.tensor.ndim > 2)):
+        if why and (weight.compute or (weight.tensor.shape[0] == 1 and weight.tensor.ndim == 3)):
             return False
-        if self._description(caller) and caller is weight.layer:
+        if isinstance(caller, torch.jit.ScriptModule):  # It takes no hooks.
+            if why is None and not isinstance(getattr(nn, str(caller.original_name), None), type):
+                self._cautions[weight] = _SCRIPTED
             return why is None
+        if weight.is_tied and why is None:
+            self._cautions[weight] = _TIED
         if why or is_spread:
             weight.guess = None
         weight.watched = weakref.ref(caller), attribute
@@ -116,7 +129,11 @@ class Classifier:
         tuners = list({id(tuner): tuner for tuner in (self._layers[_parent(path)] for path in bases)}.values())
         variants = [variant for tuner in tuners if (variant := adapters.unfollowed_variant(tuner))]
         if variants or len(tuners) > 1:
-            self._variants[weight] = variants[0] if variants else "LoRA on both layers of a tied weight"
+            variant = variants[0] if variants else "LoRA on both layers of a tied weight"
+            self._cautions[weight] = (
+                f"has an adapter that lightning_lip cannot follow: {variant}. Only the base weight is measured "
+                "and constrained, so the layer's true σ₁ may be larger. Use plain LoRA, or merge the adapter."
+            )
         elif tuners:
             weight.adapter = adapters.Adapter(tuners[0], _parent(bases[0]))
             base = self._layers[bases[0]]  # A tied weight's outputs are those of the layer that has the adapter.
@@ -138,11 +155,7 @@ class Classifier:
     def cautions(self, selected: Sequence[Weight]) -> dict[str, list[Weight]]:
         found: dict[str, list[Weight]] = {}
         for weight in selected:
-            if variant := self._variants.get(weight):
-                text = (
-                    f"has an adapter that lightning_lip cannot follow: {variant}. Only the base weight is measured "
-                    "and constrained, so the layer's true σ₁ may be larger. Use plain LoRA, or merge the adapter."
-                )
+            if text := self._cautions.get(weight):
                 found.setdefault(text, []).append(weight)
             elif not self._tuners and adapters.is_named_as_factor(weight.name) and weight.tensor.ndim > 1:
                 text = (

@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_lip import arguments
 from lightning_lip.functional.convolution import Size
-from lightning_lip.internals import of_torch
 from lightning_lip.weights.observers import may_observe
+from lightning_lip.weights.rehearsal import register_watching_hook
 from lightning_lip.weights.sharding import is_sharded
 from lightning_lip.weights.sightings import sightings_of
 from lightning_lip.weights.watching import caller_of
@@ -90,7 +90,7 @@ class InputSizes:
                 if layer() is caller:
                     continue
                 handle.remove()
-            handle = of_torch.register_uncopied_pre_hook(caller, _Hook(self, weight))
+            handle = register_watching_hook(caller, _Hook(self, weight))
             self._hooks[weight.name] = weakref.ref(caller), handle
         return kernels
 

@@ -91,11 +91,16 @@ _KNOWN: dict[type, Describe] = {
 }
 
 
+def _packed_experts(layer: Any) -> dict[str, WeightMap]:
+    return dict.fromkeys(("w1", "v1", "w2"), WeightMap(blocks=layer.moe_num_experts))
+
+
 def _of_transformers(cls: type) -> Describe | None:
     """By name, so that transformers need not be imported."""
     if not cls.__module__.startswith("transformers."):
         return None
-    return _inputs_first if cls.__name__ == "Conv1D" else _experts if cls.__name__.endswith("Experts") else None
+    by_name: dict[str, Describe] = {"Conv1D": _inputs_first, "DbrxExpertGLU": _packed_experts}
+    return by_name.get(cls.__name__, _experts if cls.__name__.endswith("Experts") else None)
 
 
 @lru_cache(maxsize=1024)
@@ -143,7 +148,7 @@ def description(layer: nn.Module) -> Mapping[str, WeightMap | None] | None:
         raise ValueError(f"{owner} must be a dict such as {{'weight': WeightMap()}}, but is {maps!r}.")
     others = set(maps) - {name for name, _ in layer.named_parameters(recurse=False, remove_duplicate=False)}
     # `dir` also lists what a parametrization computes, without computing it.
-    if missing := others and others - set(dir(layer)):
+    if getattr(describe, "__module__", None) != __name__ and (missing := others and others - set(dir(layer))):
         raise ValueError(f"{owner} names {arguments.listing(missing)}, which the layer does not have.")
     return maps
 

@@ -21,12 +21,12 @@ from lightning_lip.weights.weight import Weight
 _DESCRIBE = "Say what it is with `register_layer`, or list it in `exclude`."
 _GUESSED = "Its name and shape decide what is measured and constrained, which may not be what the layer applies."
 _NEVER_CALLED = (
-    "has not been seen in a call of its own layer, as when another module applies it, or the model was compiled "
-    f"first. {_GUESSED} {_DESCRIBE}"
+    "has not been seen in a call of its own layer. That may not have been called since watching began, may have been "
+    f"compiled before, or may get the weight from a cache or a hook. {_GUESSED} {_DESCRIBE}"
 )
 _NO_OPERATOR = (
-    "is sharded, or is convolved in parts or in several ways, so conv='operator' measures its flattened kernel "
-    f"instead. The convolution's own norm may be larger. {_DESCRIBE}"
+    "is sharded, or is convolved in parts, with other axes or in several ways, so conv='operator' measures its "
+    f"flattened kernel instead. The convolution's own norm may be larger. {_DESCRIBE}"
 )
 _TOO_LATE = f"was first called after the ranks had settled on what it is, and is not what they took it for. {_DESCRIBE}"
 _OUTDATED = (

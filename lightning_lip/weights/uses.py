@@ -70,11 +70,17 @@ def read_kernel(moved: Tensor, shape: Sequence[int], kernel: Kernel) -> Kernel |
     return None
 
 
-def _parts(length: int, spans: set[tuple[int, int]]) -> int:
-    """Runs count apart if they are equal and make up the axis. Otherwise the whole, which bounds each, counts."""
-    size = max(size for _, size in spans)
-    is_tiled = length % size == 0 and spans == {(start, size) for start in range(0, length, size)}
-    return length // size if is_tiled or size == 1 else 1
+def _parts(uses: Sequence[Use], shape: Sequence[int], axis: int) -> int:
+    """Runs count apart where each product takes them as a batch, or takes one matrix of a stack.
+
+    Other slices may be parts of one map, as when their products are summed. So the whole counts, which bounds each.
+    """
+    length, spans = shape[axis], {use.spans[axis] for use in uses}
+    size = max(size for each in spans for _, size in each)
+    if length % size == 0 and spans == {frozenset((start, size) for start in range(0, length, size))}:
+        return length // size
+    is_indexed = size == 1 and len(shape) > 2 and not any(use.input_size for use in uses)
+    return length if is_indexed else 1
 
 
 def form_of(uses: Sequence[Use], shape: Sequence[int]) -> Form | None:
@@ -87,9 +93,9 @@ def form_of(uses: Sequence[Use], shape: Sequence[int]) -> Form | None:
                 break
         else:
             return None
-    if not outputs and shape[0] == 1:
+    if not outputs and (shape[0] == 1 or (len(shape) == 2 and 0 not in inputs)):
         outputs = {0}
-    parts = [_parts(length, {span for use in uses for span in use.spans[axis]}) for axis, length in enumerate(shape)]
+    parts = [_parts(uses, shape, axis) for axis in range(len(shape))]
     cuts = tuple((axis, count) for axis, count in enumerate(parts) if count > 1)
     kernels = {use.kernel for use in uses}
     kernel = kernels.pop() if len(kernels) == 1 and not cuts else None

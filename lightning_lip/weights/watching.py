@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_lip.internals import of_torch
 from lightning_lip.weights.observers import may_observe
-from lightning_lip.weights.rehearsal import failure, rehearse
+from lightning_lip.weights.rehearsal import failure, register_watching_hook, rehearse
 from lightning_lip.weights.sightings import Call, sightings_of
 from lightning_lip.weights.weight import Weight
 
@@ -57,7 +57,7 @@ class Watch:
         self._on_sight = weakref.WeakMethod(on_sight)
         key = f"watch {next(_numbers)}"
         _hooks[key] = self
-        self.end = weakref.finalize(self, of_torch.register_uncopied_pre_hook(layer, _Hook(key)).remove)
+        self.end = weakref.finalize(self, register_watching_hook(layer, _Hook(key)).remove)
 
     def see(self, call: Callable[[], Call]) -> None:
         layer, on_sight = self._layer(), self._on_sight()

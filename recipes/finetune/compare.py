@@ -34,6 +34,7 @@ class Run(Callback):
     def __init__(self, cli: Any) -> None:
         self.losses: list[float] = []
         self.growths: dict[int, float] = {}
+        self._interval = cli.config.trainer.log_every_n_steps
         self.before = _validate(cli)
         cli.trainer.callbacks.append(self)
         with warnings.catch_warnings(record=True) as caught:
@@ -46,7 +47,7 @@ class Run(Callback):
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.losses.append(float(trainer.callback_metrics["loss"]))
-        if trainer.global_step % trainer.log_every_n_steps == 0:
+        if trainer.global_step % self._interval == 0:
             self.growths[trainer.global_step - 1] = float(trainer.callback_metrics["lipschitz/growth_max"])
 
 

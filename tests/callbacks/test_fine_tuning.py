@@ -18,6 +18,7 @@ from lightning_lip import (
     SpectralPenalty,
     WeightClipping,
 )
+from tests.callbacks.loops import in_hugging_face, in_lightning, in_plain_loop
 from tests.custom_layers import mixed_network, mixed_sigmas, norms
 from tests.helpers import Regressor, assert_same_weights, make_loader, make_trainer, mlp, svd_sigmas, train_plainly
 
@@ -239,6 +240,13 @@ class TestGrowth:
         with resumed.attach(net, rows.append), pytest.warns(UserWarning, match=r"'2\.weight'.* 4 times its") as caught:
             train(net, lr=0, epochs=1)
         assert (len(caught), rows[-1]["lipschitz/growth_max"]) == (1, pytest.approx(6, rel=2e-3))
+
+    @pytest.mark.parametrize("loop", [in_lightning, in_plain_loop, in_hugging_face])
+    def test_an_alert_counts_the_growth_within_the_first_interval(self, loop):
+        monitor = LipschitzMonitor(every_n_batches=12, alert_growth=1.05)
+        with pytest.warns(UserWarning, match="1.05 times its first reading"):
+            loop([monitor])
+        assert len(monitor.history.steps) == 2
 
     @pytest.mark.parametrize("include", [None, "net.4"])
     def test_a_weight_that_starts_at_zero_is_left_out_and_named(self, include):

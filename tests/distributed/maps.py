@@ -95,6 +95,23 @@ def routed(ranks):
     save("routed", (model.state_dict(), {name: row[-1] for name, row in callbacks[1].history.sigmas.items()}))
 
 
+class Talking(Equalized):
+    def forward(self, x):
+        outputs = super().forward(x)
+        if self.training:
+            dist.all_reduce(x.sum(0))
+        return outputs
+
+
+def talking(ranks):
+    """Only rank 1 has yet to watch the layer when training starts."""
+    SpectralNormalization().attach(model := DistributedDataParallel(net := Talking(20, 3).double()))
+    if dist.get_rank() == 0:
+        net.eval()(torch.ones(1, 20).double())
+    fit(model.train(), ranks)
+    save("talking", net.weight.detach() * net.gain)
+
+
 def batch_norm(ranks):
     wrappers = {"ddp": DistributedDataParallel, "fsdp": lambda net: shard(net, False)}
     for (name, wrap), is_frozen in product(wrappers.items(), (False, True)):

@@ -12,7 +12,9 @@ from tests.helpers import mlp
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return Job("maps", 2, ["fsdp", "ddp", "attached_first", "batch_norm", "routed"], tmp_path_factory.mktemp("two"))
+    return Job(
+        "maps", 2, ["fsdp", "ddp", "attached_first", "batch_norm", "talking", "routed"], tmp_path_factory.mktemp("two")
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*save_pretrained")
@@ -39,6 +41,11 @@ def test_ranks_that_call_different_layers_agree_on_all_of_them(two):
     truth = {name: norms(weights[name] / 20**0.5)[0] for name in readings}
     assert readings == pytest.approx(truth, rel=1e-3)
     assert [truth["net.0.weight"], truth["net.1.weight"]] == pytest.approx([1, 1], rel=1e-3)
+
+
+def test_watching_a_layer_repeats_none_of_its_collectives(two):
+    assert_identical(two["talking"])
+    assert norms(two["talking"][0]) == pytest.approx([1], rel=1e-3)
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

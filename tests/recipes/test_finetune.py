@@ -61,5 +61,6 @@ def test_the_comparison_shows_which_runs_alert(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["compare", *options])
     compare.main()
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    assert [row[0] for row in rows if row[-1].isdigit()] == ["Full", "LoRA"]
+    alerts = {row[0]: row[-1].isdigit() for row in rows}
+    assert [alerts[name] for name in ("Full", "Full, capped", "LoRA", "LoRA, capped")] == [True, False, True, False]
     assert Path("runs/compare/finetune.png").exists()

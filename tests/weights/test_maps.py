@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_lip import LayerSpectralNorm, SpectralNormalization, WeightMap, register_layer
-from tests.custom_layers import Custom, Noisy, jacobian_norm, norms
+from tests.custom_layers import Custom, Equalized, Noisy, jacobian_norm, norms
 from tests.helpers import CONVOLUTIONS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -33,11 +33,14 @@ MATRICES = {
     "two stack axes": ((2, 3, 4, 5), lambda x, w: x @ w, (2, 3, 1, 4)),
     "a loop over members": ((3, 6, 5), lambda x, w: torch.stack([F.linear(x[i], w[i]) for i in range(3)]), (3, 1, 5)),
     "groups by a view": ((12, 5), lambda x, w: x @ w.view(3, 4, 5), (3, 1, 4)),
-    "chunks": ((12, 5), lambda x, w: torch.stack([*map(F.linear, x, w.chunk(3))]), (3, 1, 5)),
+    "outputs in chunks": ((12, 5), lambda x, w: torch.cat([F.linear(x, part) for part in w.chunk(3)], 1), (1, 5)),
+    "inputs in chunks": ((5, 12), lambda x, w: sum(map(F.linear, x.chunk(3, 1), w.chunk(3, 1))), (1, 12)),
+    "column by column": ((5, 4), lambda x, w: sum(map(F.linear, x.split(1, 1), w.split(1, 1))), (1, 4)),
 }
 KERNELS = {
     "plain": ((4, 3, 3, 3), lambda x, w: F.conv2d(x, w, padding=1), (1, 3, 6, 7)),
     "equalized": ((4, 3, 3, 3), lambda x, w: F.conv2d(x, w * 0.2, stride=2, padding=(2, 1)), (1, 3, 8, 7)),
+    "one output": ((1, 2, 3, 3), lambda x, w: F.conv2d(x, w), (1, 2, 6, 6)),
     "dilated": ((4, 2, 3), lambda x, w: F.conv1d(x, w, dilation=2, groups=2), (1, 4, 12)),
     "same": ((2, 2, 3, 3), lambda x, w: F.conv2d(x, w, padding="same"), (1, 2, 5, 5)),
     "3d": ((2, 2, 2, 2, 2), lambda x, w: F.conv3d(x, w), (1, 2, 3, 4, 3)),
@@ -159,6 +162,54 @@ def test_a_noisy_layers_sigma_is_left_out_and_named(is_training):
         layer.train()(x)
     assert norms(layer.weight_mu) == pytest.approx([1], rel=1e-3)
     assert (layer.weight_sigma == 0.017).all()
+
+
+def equalized_by_hook(layer):
+    layer.weight_orig = nn.Parameter(layer.weight.detach() * 9)
+    del layer.weight
+    layer.register_forward_pre_hook(lambda layer, _: setattr(layer, "weight", layer.weight_orig / 4))
+    return layer
+
+
+def equalized_by_property(layer):
+    layer.weight_mu = nn.Parameter(layer.weight.detach() * 9)
+    del layer.weight
+    layer.__class__ = type("Own", (type(layer),), {"weight": property(lambda self: self.weight_mu / 4)})
+    return layer
+
+
+@pytest.mark.parametrize("equalize", [equalized_by_hook, equalized_by_property])
+@pytest.mark.parametrize(("make", "size"), [(lambda: nn.Linear(5, 6), (5,)), CONVOLUTIONS["2d"]])
+def test_a_known_layer_whose_weight_is_made_elsewhere_is_watched(equalize, make, size):
+    layer, x = equalize(make()), torch.randn(1, *size)
+    with SpectralNormalization(conv="operator").attach(layer):
+        assert torch.equal(layer(x), layer(x))
+        train(layer, x)
+    assert jacobian_norm(layer, x) == pytest.approx(1, rel=0.01)
+
+
+@pytest.mark.parametrize("width", [(1, 5), (6, 1), (1, 1), (3, 3)])
+def test_a_first_call_that_takes_a_corner_constrains_the_whole(width):
+    layer = Custom((6, 5), lambda x, w: F.linear(x[:, : width[1]], w[: width[0], : width[1]]))
+    with SpectralNormalization().attach(layer):
+        layer(torch.randn(2, 5))
+    assert norms(layer.weight) == pytest.approx([1], rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_gets_the_guess_with_a_warning_unless_the_layer_is_torchs():
+    x = torch.randn(2, 5)
+    model = nn.Sequential(*(torch.jit.trace(layer, x) for layer in (nn.Linear(5, 5), Equalized(5, 5))))
+    with pytest.warns(UserWarning, match=r"^'1\.weight' is in a TorchScript module"):
+        SpectralNormalization().attach(model)
+    assert [norms(layer.weight)[0] for layer in model] == pytest.approx([1, 1], rel=1e-3)
+
+
+def test_a_tie_between_unknown_layers_is_named():
+    model = nn.Sequential(Equalized(5, 5), Equalized(5, 5))
+    model[1].weight = model[0].weight
+    with pytest.warns(UserWarning, match="shared by several layers of unknown types"):
+        LayerSpectralNorm()(model, torch.randn(1, 5))
 
 
 def test_a_table_that_is_only_added_is_left_out_in_silence():

@@ -29,6 +29,7 @@ class Restless(Equalized):
         super().__init__(20, 3)
         self.norm, self.calls, self.log = nn.BatchNorm1d(20), 0, []
         self.generator = torch.Generator().manual_seed(0)
+        self.codes, self.rng, self.nested = nn.Embedding(2, 3), np.random.default_rng(0), {"seen": [torch.zeros(())]}
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
@@ -36,7 +37,12 @@ class Restless(Equalized):
         self.log.append(random.random() + np.random.rand())
         self.total += torch.rand((), generator=self.generator)
         x.mul_(2)
-        return super().forward(F.dropout(self.norm(x)))
+        self.codes.weight.data.mul_(0.9)
+        self.norm.bias.data = self.norm.bias.data + 0.1
+        self.nested["seen"][0] += self.rng.random()
+        self.nested["seen"].append(None)
+        extra = self.codes.weight[0] + self.nested["seen"][0] + len(self.nested["seen"])
+        return super().forward(F.dropout(self.norm(x))) + extra
 
 
 def test_a_watched_run_equals_an_unwatched_one():
@@ -52,6 +58,18 @@ def test_a_watched_run_equals_an_unwatched_one():
     assert_same_weights(watched, plain)
     assert marks == expected
     assert monitor.history.sigmas["net.weight"][-1] == pytest.approx(norms(plain.weight * plain.gain)[0], rel=1e-3)
+
+
+def test_a_lightning_module_with_a_weight_of_its_own_logs_each_batch_once():
+    class Counting(Regressor):
+        def forward(self, x):
+            self.log("count", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+            return x @ (self.weight / 4)
+
+    model, trainer = Counting(), make_trainer(SpectralNormalization(exact=True), max_epochs=1)
+    model.weight = nn.Parameter(torch.randn(20, 3))
+    trainer.fit(model, make_loader())
+    assert (trainer.callback_metrics["count"], norms(model.weight / 4)) == (5, pytest.approx([1], rel=1e-4))
 
 
 def test_one_extra_call_serves_all_components_and_then_no_hook_is_left():
@@ -225,3 +243,13 @@ def test_each_expert_of_transformers_mixtures_is_held_by_default(kind):
     assert sum(each.ndim == 3 for each in weights.values()) == 2
     for name, weight in weights.items():
         assert norms(weight) == pytest.approx([1] * len(norms(weight)), rel=1e-4), name
+
+
+def test_dbrxs_experts_lie_in_the_rows_of_one_matrix():
+    config = transformers.DbrxConfig(
+        d_model=16, ffn_config={"hidden_size": 16, "ffn_hidden_size": 8, "moe_num_experts": 4}
+    )
+    layer = transformers.models.dbrx.modeling_dbrx.DbrxExperts(config.ffn_config)
+    weights = [nn.init.normal_(weight, std=0.02) for weight in layer.parameters()]
+    SpectralNormalization(exact=True).attach(layer)
+    assert norms(torch.cat(weights).view(12, 8, 16)) == pytest.approx([1] * 12, rel=1e-4)
