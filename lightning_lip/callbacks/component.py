@@ -95,6 +95,11 @@ class Component(Callback, ABC):
             if vars(self).get(name) is _ignore:
                 del vars(self)[name]
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Hugging Face's first hook."""
+        name = type(self).__name__
+        raise ValueError(f"In Hugging Face's Trainer, wrap it: `callbacks=[TransformersCallback({name}(...))]`.")
+
     def on_after_setup(self, fabric: Fabric, module: nn.Module) -> None:
         """Fabric's hook. One that the user has attached keeps its own model."""
         check_strategy(fabric, type(self).__name__)

@@ -91,6 +91,14 @@ class TransformersCallback(TrainerCallback):
             monitor._begin(model, ranks, (), self.components)
 
     @override
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._constraints and "evaluation_loop" not in vars(of_transformers.running_trainer()):
+            raise ValueError(
+                "After `add_callback`, TransformersCallback hears of the Trainer only once it trains, so this "
+                "evaluation is unconstrained. Pass it as `Trainer(..., callbacks=[...])`."
+            )
+
+    @override
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._unread = [
             each
@@ -175,12 +183,21 @@ def _review(attachment: Attachment, before: str) -> None:
     attachment.review(Occasion.EVALUATION if attachment.loop is Loop.EVALUATION else Occasion.TRAINING, before=before)
 
 
+def _review_leaving(trainer: Any, before: str) -> None:
+    for constraint in _active_constraints(trainer):
+        with constraint._engine.only_warning(before), constraint._engine.visiting(_model(trainer)) as attachment:
+            _review(attachment, before)
+            attachment.stop_waiting()
+
+
 def _train(trainer: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
-        return method(*args, **kwargs)
+        result = method(*args, **kwargs)
     finally:
         for callback in _callbacks(trainer):
             callback._end()
+    _review_leaving(trainer, "training's end")  # Other callbacks' `on_train_end` come after ours.
+    return result
 
 
 def _training_step(trainer: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -202,10 +219,7 @@ def _evaluation_loop(trainer: Any, method: Callable[..., Any], *args: Any, **kwa
 
 
 def _save_model(trainer: Any, method: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    for constraint in _active_constraints(trainer):
-        with constraint._engine.only_warning("saving"), constraint._engine.visiting(_model(trainer)) as attachment:
-            _review(attachment, "saving")
-            attachment.stop_waiting()
+    _review_leaving(trainer, "saving")
     result = method(output_dir, *args, **kwargs)
     # Here, and not in `on_save`: by then the folder has been pushed, and older checkpoints are gone.
     if trainer.args.should_save and Path(output_dir or "").name.startswith(f"{PREFIX_CHECKPOINT_DIR}-"):

@@ -142,7 +142,9 @@ class Normalization(Constraint):
         if occasion is Occasion.BATCH:
             changed = scaling.edits.check_quickly(self.scope.batches(carried))
         else:
-            changed = scaling.edits.check(self.scope.batches(carried), breaks)
+            if is_training and self._is_cap:  # Until training goes on, an edited weight that holds stays as it is.
+                breaks = partial(scaling.off_target, is_strict=True)
+            changed = scaling.edits.check(self.scope.batches(carried), breaks, is_training=is_training)
         if projected:
             changed += scaling.repair_projected(self.scope.batches(projected), breaks)
         self._follow_sizes(weights)
@@ -219,6 +221,7 @@ class Normalization(Constraint):
     @override
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.tracker.load_state_dict(state)
-        self._scaling.load_state_dict(state)
+        with self._scaling.loading(self.scope.batches(self._scaling.tracked(self.scope.weights)[0])):
+            self.tracker.load_state_dict(state)
+            self._scaling.load_state_dict(state)
         self._layers = self._followed = None

@@ -79,13 +79,20 @@ class Attachment:
         if self.loop is Loop.EVALUATION:
             return
         for other in tuple(attachments):
-            if other is not self:
+            if other is not self and other._is_of_dropped_model and conflicts.in_both(weights, other.held.weights):
+                other._on_end()
+            elif other is not self:
                 owners = " and ".join(f"{c.name}({c.selection})" for c in (constraint, other.constraint))
                 conflicts.refuse_second_constraint(weights, other.held.weights, owners)
         if broken := non_finite(newcomers):
             raise ValueError(
                 f"{constraint.name} cannot start: {arguments.listing(broken)} holds NaN or infinite values."
             )
+
+    @property
+    def _is_of_dropped_model(self) -> bool:
+        """Whether only some of its layers live on, as a backbone does."""
+        return self.module() is None and any(weight.layer_reference() is None for weight in self.held.weights)
 
     def adopt_again(self) -> None:
         if (module := self.module()) is not None:

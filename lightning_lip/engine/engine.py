@@ -83,7 +83,7 @@ class Engine:
         return saved_state.stamp(**self.constraint.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """It changes no weight, since the model's own state may yet be loaded."""
+        """It constrains nothing, since the model's own state may yet be loaded."""
         saved_state.check_version(state, self.constraint.name)
         steps.close_abandoned()
         self.constraint.load_state_dict(state)

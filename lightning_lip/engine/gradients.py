@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from lightning_lip.internals import of_torch
 from lightning_lip.weights.sharding import local
 
 
@@ -21,9 +22,9 @@ def _note_backward(written: set[int], key: int, _: Tensor) -> None:
 
 
 class Gradients:
-    """A gradient is new if it is another tensor, or if a backward pass has written to it. Clipping leaves it old.
+    """A gradient is new if it is another tensor, or if anything has written to it since its step ended.
 
-    Where the last one came from no backward pass, the user writes them, and only the values tell.
+    Where a step had no backward pass, the user may be writing through `.data`, and only the values tell.
     """
 
     def __init__(self) -> None:
@@ -31,6 +32,7 @@ class Gradients:
         self._written: set[int] = set()
         self._adjusted: dict[int, weakref.ref[Tensor]] = {}
         self._by_hand: dict[int, Tensor | None] = {}
+        self._edit_counts: dict[int, int] = {}
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
@@ -48,6 +50,7 @@ class Gradients:
             self._written.discard(key)
             self._adjusted.pop(key, None)
             self._by_hand.pop(key, None)
+            self._edit_counts.pop(key, None)
 
     def saw_backward(self, parameters: Sequence[Tensor]) -> bool:
         return not self._written.isdisjoint(map(id, parameters))
@@ -56,14 +59,17 @@ class Gradients:
         key, gradient = id(parameter), parameter.grad
         if key in self._written or key not in self._adjusted or self._adjusted[key]() is not gradient:
             return True
-        earlier = self._by_hand.get(key)
-        return earlier is not None and gradient is not None and not torch.equal(earlier, _fingerprint(gradient))
+        assert gradient is not None
+        if (earlier := self._by_hand.setdefault(key, None)) is not None:
+            return not torch.equal(earlier, _fingerprint(gradient))
+        return key in self._edit_counts and [self._edit_counts[key]] != of_torch.edit_counts([gradient])
 
     def note_adjusted(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
             key, gradient = id(parameter), parameter.grad
             assert gradient is not None
             self._adjusted[key] = weakref.ref(gradient)
+            self._edit_counts.pop(key, None)
             if key in self._written:
                 self._written.remove(key)
                 self._by_hand.pop(key, None)
@@ -72,7 +78,7 @@ class Gradients:
 
     def note_step(self, parameters: Sequence[Tensor]) -> None:
         """After it, since some optimizers work in the gradient's memory."""
-        if self._by_hand:
-            for parameter in parameters:
-                if id(parameter) in self._by_hand and parameter.grad is not None:
-                    self._by_hand[id(parameter)] = _fingerprint(parameter.grad)
+        gradients = {id(each): gradient for each in parameters if (gradient := each.grad) is not None}
+        self._edit_counts.update(zip(gradients, of_torch.edit_counts(list(gradients.values())), strict=True))
+        for key in self._by_hand.keys() & gradients.keys():
+            self._by_hand[key] = _fingerprint(gradients[key])

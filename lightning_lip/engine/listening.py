@@ -58,8 +58,9 @@ class StepListener(Follower):
     @override
     def follows(self, optimizer: Optimizer) -> bool:
         ids, known = parameter_ids(optimizer), self._known.get(optimizer)
-        if known is None or known[0] != ids:
-            known = self._known[optimizer] = ids, self._trains(ids)
+        key = [*ids, *(parameter.requires_grad for group in optimizer.param_groups for parameter in group["params"])]
+        if known is None or known[0] != key:
+            known = self._known[optimizer] = key, self._trains(ids)
         return known[1]
 
     @override

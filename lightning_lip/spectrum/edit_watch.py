@@ -16,6 +16,8 @@ from lightning_lip.weights.weight import Weight
 # Edits in a row that are taken for training by hand.
 _STREAK = 3
 
+Breaks = Callable[[list[Weight]], list[Weight]] | None
+
 
 def reads_freely(batch: WeightBatch) -> bool:
     """Whether reading a value costs no wait."""
@@ -59,18 +61,16 @@ class EditWatch:
                 readable.append(batch)
             else:
                 self._on_device.check(batch)
-        return self._repair(edits.edited(self._normalizer, readable), None)
+        return self._repair(edits.edited(self._normalizer, readable), None, is_training=True)
 
-    def check(
-        self, batches: Sequence[WeightBatch], breaks: Callable[[list[Weight]], list[Weight]] | None = None
-    ) -> list[Weight]:
+    def check(self, batches: Sequence[WeightBatch], breaks: Breaks, *, is_training: bool) -> list[Weight]:
         """Returns those that it rescaled. With `breaks`, only the edited weights that it picks are."""
         flagged = self._on_device.take_flagged(batches)
         self._count_turns([weight for weight, turns in flagged.items() for _ in range(min(turns, _STREAK))])
         found = [*edits.edited(self._normalizer, batches), *flagged]
-        return self._repair(list(dict.fromkeys(found)), breaks)
+        return self._repair(list(dict.fromkeys(found)), breaks, is_training=is_training)
 
-    def _repair(self, weights: list[Weight], breaks: Callable[[list[Weight]], list[Weight]] | None) -> list[Weight]:
+    def _repair(self, weights: list[Weight], breaks: Breaks, *, is_training: bool) -> list[Weight]:
         if not weights:
             return weights
         weights = self._without_returned(weights)
@@ -78,7 +78,7 @@ class EditWatch:
             weights = breaks(weights)
         self._earlier.update({weight.name: self._normalizer.tracker.single(weight.name) for weight in weights})
         turned = edits.repair(self._normalizer, weights)
-        if not breaks:
+        if is_training:
             self._count_turns(turned)
         return weights
 

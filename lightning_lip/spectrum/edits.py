@@ -82,6 +82,18 @@ def edited(normalizer: Normalizer, batches: Sequence[WeightBatch]) -> list[Weigh
         return [w for batch in batches for w in batch.flagged(_flags(normalizer, batch))]
 
 
+def rescale_if_that_fits(normalizer: Normalizer, batch: WeightBatch, factors: Tensor) -> None:
+    """Multiply the matrices that would then be as normalization left them."""
+    estimate, known = normalizer.latest(batch)
+    if estimate.sketch is not None:
+        with full_precision_no_grad(batch.layout.device):
+            now, then, _ = read(normalizer, batch)
+            lengths = sketch.lengths(now * factors[:, None] - then), sketch.lengths(then)
+            batch.multiply_(
+                torch.where(_differs(*lengths, known.norms, tolerance_of(batch)), 1.0, factors), unseen=True
+            )
+
+
 def _judge(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:
     """Whether each edit is small, and whether it is more than a rescaling.
 

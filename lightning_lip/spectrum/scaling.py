@@ -1,11 +1,11 @@
 """Holding weights at their limits: by a carried scale where there can be one, and otherwise by projection."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from lightning_lip.spectrum import edits
-from lightning_lip.spectrum.edit_watch import EditWatch, reads_freely
+from lightning_lip.spectrum.edit_watch import Breaks, EditWatch, reads_freely
 from lightning_lip.spectrum.limits import Limits
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.spectrum.notices import Notices
@@ -112,9 +112,10 @@ class Scaling:
         weights: Sequence[Weight],
         *,
         may_lie_below: bool = False,
+        is_strict: bool = False,
         ranks: Ranks = Ranks(),  # noqa: B008
     ) -> list[Weight]:
-        tolerance = _EXACT_TOLERANCE if self._tracker.estimator.exact else _ESTIMATE_TOLERANCE
+        tolerance = _EXACT_TOLERANCE if is_strict or self._tracker.estimator.exact else _ESTIMATE_TOLERANCE
         batches = in_batches(weights)
         estimates = self._tracker.fresh().refresh(batches)
         synchronize_(estimates, ranks)
@@ -142,7 +143,7 @@ class Scaling:
             self._projector.follow(whole, self.limits, Ranks(), settle=True)
             raise
 
-    def repair_projected(self, batches: Batches, breaks: Callable[[list[Weight]], list[Weight]] | None) -> list[Weight]:
+    def repair_projected(self, batches: Batches, breaks: Breaks) -> list[Weight]:
         edited = self._projector.edited(batches)
         edited = breaks(edited) if breaks and edited else edited
         return self._projector.follow(in_batches(edited), self.limits, Ranks(), settle=True) if edited else []
@@ -170,6 +171,15 @@ class Scaling:
         carried, projected = _by_kind(copies)
         Normalizer(tracker, limits).normalize(carried, Ranks())
         Projector(tracker, lambda _: None).follow(projected, limits, Ranks())
+
+    @contextmanager
+    def loading(self, batches: Batches) -> Iterator[None]:
+        """Starting has rescaled a model that was loaded first. Its own state, which comes now, takes that back."""
+        scales = [self.normalizer.latest(batch)[1].scales for batch in batches]
+        yield
+        for batch, each in zip(batches, scales, strict=True):
+            if all(map(self._tracker.fits, batch.weights)):
+                edits.rescale_if_that_fits(self.normalizer, batch, each)
 
     def state_dict(self) -> dict[str, Any]:
         return {"applied": self.limits.state_dict(), "scales_base": sorted(self._projector.scales_base)}

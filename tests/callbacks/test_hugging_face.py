@@ -140,3 +140,23 @@ def test_flat_copies_of_the_weights_are_refused():
     trainer.callback_handler.callbacks[0].on_train_begin = flag
     with pytest.raises(ValueError, match="cannot run under DeepSpeed"):
         trainer.train()
+
+
+def test_an_edit_in_a_later_callbacks_last_hook_is_mended():
+    class Editor(transformers.TrainerCallback):
+        def on_train_end(self, *_, model, **__):
+            model.net[0].weight.data.mul_(3)
+
+    trainer = hugging_face_trainer([SpectralNormalization()], callbacks=[Editor()])
+    with pytest.warns(UserWarning, match="before training's end"):
+        trainer.train()
+    assert torch.linalg.matrix_norm(trainer.model.net[0].weight, 2).item() == pytest.approx(1, rel=0.01)
+
+
+def test_ways_of_passing_it_that_cannot_work_are_refused():
+    with pytest.raises(ValueError, match=r"TransformersCallback\(SpectralNormalization"):
+        hugging_face_trainer([], callbacks=[SpectralNormalization()])
+    trainer = hugging_face_trainer([])
+    trainer.add_callback(TransformersCallback(SpectralNormalization()))
+    with pytest.raises(ValueError, match="After `add_callback`"):
+        trainer.evaluate()
