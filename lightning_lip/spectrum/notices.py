@@ -38,17 +38,12 @@ class Notices:
         """`sigmas` are those of the tensors, without their gains."""
         if limits.is_relative or self._has_named_large:
             return
-        largest = {weight: sigmas[weight.name].max().item() for weight in weights if not weight.tensor.is_meta}
-        shrinkages = {
-            weight.name: shrinkage
-            for weight, sigma in largest.items()
-            if (shrinkage := sigma * weight.known_form.gain / limits.target_of(weight)) > _PRETRAINED_FACTOR
-            and sigma > _PRETRAINED_FACTOR * initial_sigma(weight)
-        }
-        if shrinkages:
+        largest = {weight: sigmas[weight.name].max().item() for weight in weights}
+        shrinkages = {w: sigma * w.known_form.gain / limits.target_of(w) for w, sigma in largest.items()}
+        if large := [w.name for w in weights if min(shrinkages[w], largest[w] / initial_sigma(w)) > _PRETRAINED_FACTOR]:
             messages.warn(
-                f"{arguments.listing(shrinkages)} looks pretrained, and SpectralNormalization shrinks it up to "
-                f"{max(shrinkages.values()):.0f} times, which undoes what it has learned. To hold each weight near "
+                f"{arguments.listing(large)} looks pretrained, and SpectralNormalization shrinks the weights up to "
+                f"{max(shrinkages.values()):.0f} times, which undoes what they have learned. To hold each weight near "
                 "its own σ₁, use `SpectralNormalization(1.1, mode='cap', relative=True)`."
             )
             self._has_named_large = True
