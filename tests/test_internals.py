@@ -61,7 +61,8 @@ def test_edits_of_many_tensors_are_made_and_counted():
     before = of_torch.edit_counts(tensors)
     of_torch.copy_all_(tensors, [torch.tensor([-3.0, 0.5]), torch.full((3,), 2.0)])
     of_torch.clamp_all_(tensors, 1.0)
-    assert torch.cat(tensors).tolist() == [-1, 0.5, 1, 1, 1]
+    of_torch.multiply_all_(tensors, list(torch.tensor([2.0, 3.0])))
+    assert torch.cat(tensors).tolist() == [-2, 1, 3, 3, 3]
     assert all(map(int.__gt__, of_torch.edit_counts(tensors), before))
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from lightning_lip.weights.weight import Weight
 
 
 def parameter_ids(optimizer: Optimizer) -> list[int]:
-    return [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+    return list(map(id, chain.from_iterable([group["params"] for group in optimizer.param_groups])))
 
 
 def tensors(weights: Sequence[Weight]) -> list[Tensor]:

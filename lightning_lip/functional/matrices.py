@@ -148,7 +148,8 @@ class Matrices(NamedTuple):
         """Wv for each row v of `vectors`: (L, k, N) to (L, k, M)."""
         layout = self.layout
         result = vectors.new_zeros(*vectors.shape[:2], layout.rows)
-        for matrix, source, out in zip(self.maps, layout.by_columns(vectors), layout.by_rows(result), strict=True):
+        operands = zip(self.maps, layout.by_columns(vectors), layout.by_rows(result), strict=True)
+        for matrix, source, out in reversed(list(operands)):  # `left` has just left the last ones in the cache.
             if matrix is not None:
                 matrix.right(source, out)
         layout.total_(result)

@@ -1,7 +1,7 @@
 """The precision in which norms are computed, whatever the training run uses."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -17,14 +17,19 @@ def widest(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_mps else tensor.double()
 
 
-@contextmanager
-def full_precision_no_grad(device: torch.device) -> Iterator[None]:
+def full_precision_no_grad(device: torch.device) -> AbstractContextManager[object]:
     """Compute without autograd or autocast, into tensors that a later backward pass may use."""
     # Entering each of these costs as much as several small operations, and in a step they are seldom needed.
-    inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
     is_casting = torch.amp.autocast_mode.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    if is_casting or torch.is_inference_mode_enabled():
+        return _leaving_modes(device, is_casting)
+    return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
+
+
+@contextmanager
+def _leaving_modes(device: torch.device, is_casting: bool) -> Iterator[None]:
     autocast = torch.autocast(device.type, enabled=False) if is_casting else nullcontext()
-    with inference, torch.no_grad(), autocast:
+    with torch.inference_mode(False), torch.no_grad(), autocast:
         yield
 
 

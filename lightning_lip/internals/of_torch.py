@@ -183,6 +183,11 @@ def copy_all_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def multiply_all_(tensors: list[Tensor], factors: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factors)
+
+
 def clamp_all_(tensors: list[Tensor], limit: float) -> None:
     torch._foreach_clamp_min_(tensors, -limit)
     torch._foreach_clamp_max_(tensors, limit)

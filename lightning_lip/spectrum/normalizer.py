@@ -73,7 +73,9 @@ class Normalizer:
             directions = [batch.sigma_gradient(self.latest(batch)[0]) for batch in batches]
             # DDP has already averaged the gradients, so from here on every rank must use the same numbers.
             agreed = ranks.broadcast_([*alignments, *(part for parts in directions for part in parts)], sizes)
-            for batch, dense, alignment, parts in zip(batches, gradients, alignments, directions, strict=True):
+            for batch, dense, alignment, parts in list(zip(batches, gradients, alignments, directions, strict=True))[
+                ::-1
+            ]:
                 if self.limits.is_cap:
                     # A gradient that would shrink the weight passes whole, or it could never leave the cap.
                     alignment.clamp_max_(0.0)
@@ -95,8 +97,10 @@ class Normalizer:
     @torch.no_grad()
     def normalize(self, batches: Sequence[WeightBatch], ranks: Ranks, *, settle: bool = False) -> None:
         """s ← σ₁(R) / target, and W ← R / s. With `settle`, σ₁ is iterated until it stops moving."""
-        synchronize_(self.tracker.refresh(batches, settle=settle), ranks)
-        self.divide(batches)
+        # With no rank to wait for, each batch is divided while it is in the cache.
+        for group in [batches] if ranks.are_many else [[batch] for batch in batches]:
+            synchronize_(self.tracker.refresh(group, settle=settle), ranks)
+            self.divide(group)
 
     @torch.no_grad()
     def divide(self, batches: Sequence[WeightBatch], *, unseen: bool = False) -> None:

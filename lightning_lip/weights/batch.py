@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from lightning_lip.functional.matrices import Matrices
 from lightning_lip.functional.numerics import working_dtype
 from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.functional.sketch import sketch_probe
+from lightning_lip.internals import of_torch
 from lightning_lip.weights.pieces import Piece
 from lightning_lip.weights.sharding import local
 from lightning_lip.weights.views import Views, memory_of
@@ -141,6 +142,9 @@ class WeightBatch:
     def multiply_(self, factors: Tensor, *, unseen: bool = False) -> None:
         """Scale each matrix by its own factor, (L,). With `unseen`, autograd does not learn of the change."""
         targets = [local(tensor).data for tensor in self.tensors()] if unseen else self.tensors()
+        if self._may_keep_views:  # The host may read the numbers, and under a cap most are 1.
+            moves = [factor != 1 for factor in factors.tolist()]
+            return of_torch.multiply_all_(list(compress(targets, moves)), list(compress(factors.unbind(), moves)))
         parts = zip(self._pieces, self._by_piece(targets), self.layout.by_slot(factors), strict=True)
         for piece, tensors, factor in parts:
             piece.multiply_(tensors, factor)
