@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_lip import arguments
 from lightning_lip.constraints.constraint import Constraint, Occasion, Weights
-from lightning_lip.functional.numerics import widest
+from lightning_lip.functional.numerics import round_down, widest
 from lightning_lip.spectrum.notices import warn_of_unsaved
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.classification import Classifier
@@ -38,10 +38,7 @@ def _stand_in(path: str, layer: nn.Module) -> Weight:
 def _bound(weight: Weight, target: float) -> Tensor:
     """The largest |γ| of its type that holds."""
     layer: Any = weight.layer
-    exact = target * (widest(layer.running_var) + layer.eps).sqrt()
-    nearest = exact.to(weight.tensor.dtype)
-    bound: Tensor = torch.where(nearest > exact, nearest.nextafter(torch.zeros_like(nearest)), nearest)
-    return bound
+    return round_down(target * (widest(layer.running_var) + layer.eps).sqrt(), weight.tensor.dtype)
 
 
 class BatchNormGain(Constraint):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_lip.constraints.constraint import Constraint, Occasion, Weights
+from lightning_lip.functional.numerics import round_down
 from lightning_lip.internals import of_torch
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.extremes import largest_entries
@@ -23,9 +24,7 @@ from lightning_lip.weights.weight import Weight
 
 @lru_cache(maxsize=16)
 def _round_down(value: float, dtype: torch.dtype) -> float:
-    """The largest number of this type that does not exceed `value`."""
-    nearest = torch.tensor(value, dtype=dtype, device="cpu")
-    return (nearest if nearest.item() <= value else nearest.nextafter(torch.zeros_like(nearest))).item()
+    return round_down(torch.tensor(value, dtype=torch.float64, device="cpu"), dtype).item()
 
 
 class Clipping(Constraint):

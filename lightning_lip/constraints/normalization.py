@@ -7,7 +7,6 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-import torch
 from torch import nn
 from typing_extensions import override
 
@@ -192,10 +191,9 @@ class Normalization(Constraint):
         self._unsettled.difference_update(weights)
         self.tracker.maps.agree(weights, self.scope.ranks.gather, is_last=self.scope.ranks.are_many)
         self.tracker.maps.give_up(weights)
-        with torch.no_grad():
-            for weight in weights:
-                if weight.is_ready and not is_sharded(weight.tensor):
-                    self.scope.ranks.broadcast_([weight.tensor.data])
+        for weight in weights:
+            if weight.is_ready and not is_sharded(weight.tensor):
+                self.scope.ranks.broadcast_([weight.tensor.data])
         self._scaling.take_first_ranks(weights, self.scope.ranks)
 
     def _seen_sizes(self, kernels: Sequence[Weight]) -> dict[str, Size]:

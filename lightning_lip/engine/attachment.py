@@ -79,9 +79,11 @@ class Attachment:
         if self.loop is Loop.EVALUATION:
             return
         for other in tuple(attachments):
-            if other is not self and other._is_of_dropped_model and conflicts.in_both(weights, other.held.weights):
+            if other is self:
+                continue
+            if other._is_of_dropped_model and conflicts.in_both(weights, other.held.weights):
                 other._on_end()
-            elif other is not self:
+            else:
                 owners = " and ".join(f"{c.name}({c.selection})" for c in (constraint, other.constraint))
                 conflicts.refuse_second_constraint(weights, other.held.weights, owners)
         if broken := non_finite(newcomers):

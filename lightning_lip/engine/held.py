@@ -23,9 +23,9 @@ def tensors(weights: Sequence[Weight]) -> list[Tensor]:
 
 
 def has_gradient(weight: Weight) -> bool:
-    if weight.tensor.grad is not None or weight.adapter is None:
+    if weight.adapter is None:
         return weight.tensor.grad is not None
-    return any(factor.grad is not None for factor in weight.adapter.parameters)
+    return any(parameter.grad is not None for parameter in weight.parameters)
 
 
 class Share(NamedTuple):

@@ -17,6 +17,12 @@ def widest(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_mps else tensor.double()
 
 
+def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """For values of at least 0, the largest numbers of this type that do not exceed them."""
+    nearest = values.to(dtype)
+    return torch.where(nearest > values, nearest.nextafter(torch.zeros_like(nearest)), nearest)
+
+
 def full_precision_no_grad(device: torch.device) -> AbstractContextManager[object]:
     """Compute without autograd or autocast, into tensors that a later backward pass may use."""
     # Entering each of these costs as much as several small operations, and in a step they are seldom needed.

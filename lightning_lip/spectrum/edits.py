@@ -55,11 +55,11 @@ def read(normalizer: Normalizer, batch: WeightBatch) -> Reading:
         return Reading(now, relative * factors.norms[:, None], is_edited)
     then = estimate.sketch * factors.norms[:, None]
     return Reading(
-        now, then, _differs(sketch.lengths(now - then), sketch.lengths(then), factors.norms, tolerance_of(batch))
+        now, then, differs(sketch.lengths(now - then), sketch.lengths(then), factors.norms, tolerance_of(batch))
     )
 
 
-def _differs(distance: Any, length: Any, norm: Any, tolerance: float) -> Any:
+def differs(distance: Any, length: Any, norm: Any, tolerance: float) -> Any:
     # A sketch is about as long as ‖W‖_F, unless its few entries happen to cancel.
     return distance > tolerance * (length + norm)
 
@@ -71,7 +71,7 @@ def _flags(normalizer: Normalizer, batch: WeightBatch) -> list[bool]:
         return read(normalizer, batch).is_edited.tolist()
     then = estimate.sketch * factors.norms.unsqueeze(1)
     numbers = sketch.lengths(batch.sketches() - then).tolist(), sketch.lengths(then).tolist(), factors.norms.tolist()
-    return list(map(_differs, *numbers, repeat(tolerance_of(batch))))
+    return list(map(differs, *numbers, repeat(tolerance_of(batch))))
 
 
 def edited(normalizer: Normalizer, batches: Sequence[WeightBatch]) -> list[Weight]:
@@ -89,9 +89,7 @@ def rescale_if_that_fits(normalizer: Normalizer, batch: WeightBatch, factors: Te
         with full_precision_no_grad(batch.layout.device):
             now, then, _ = read(normalizer, batch)
             lengths = sketch.lengths(now * factors[:, None] - then), sketch.lengths(then)
-            batch.multiply_(
-                torch.where(_differs(*lengths, known.norms, tolerance_of(batch)), 1.0, factors), unseen=True
-            )
+            batch.multiply_(torch.where(differs(*lengths, known.norms, tolerance_of(batch)), 1.0, factors), unseen=True)
 
 
 def _judge(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:

@@ -71,8 +71,11 @@ class Limits:
             if len(self._known) >= MAX_KNOWN_BATCHES:
                 self._known.clear()
             values = [limit for weight in batch.weights for limit in self._of_tensor(weight)]
-            with torch.inference_mode(False):
-                limits = torch.tensor(values, dtype=layout.dtype, device=layout.device)
             # A number is divided by through its reciprocal on some devices, and σ₁ over itself must be exactly 1.
-            limits = self._known[batch.names] = values[0] if len(set(values)) == 1 and not self.is_relative else limits
+            if len(set(values)) == 1 and not self.is_relative:
+                limits = values[0]
+            else:
+                with torch.inference_mode(False):
+                    limits = torch.tensor(values, dtype=layout.dtype, device=layout.device)
+            self._known[batch.names] = limits
         return limits

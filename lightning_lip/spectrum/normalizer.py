@@ -73,9 +73,8 @@ class Normalizer:
             directions = [batch.sigma_gradient(self.latest(batch)[0]) for batch in batches]
             # DDP has already averaged the gradients, so from here on every rank must use the same numbers.
             agreed = ranks.broadcast_([*alignments, *(part for parts in directions for part in parts)], sizes)
-            for batch, dense, alignment, parts in list(zip(batches, gradients, alignments, directions, strict=True))[
-                ::-1
-            ]:
+            operands = list(zip(batches, gradients, alignments, directions, strict=True))
+            for batch, dense, alignment, parts in reversed(operands):  # The last ones are still in the cache.
                 if self.limits.is_cap:
                     # A gradient that would shrink the weight passes whole, or it could never leave the cap.
                     alignment.clamp_max_(0.0)

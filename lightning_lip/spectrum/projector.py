@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_lip.functional import sketch
 from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
-from lightning_lip.spectrum.edits import tolerance_of
+from lightning_lip.spectrum.edits import differs, tolerance_of
 from lightning_lip.spectrum.limits import Limits
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
@@ -62,8 +62,8 @@ class Projector:
                 continue
             with full_precision_no_grad(batch.layout.device):
                 then = estimate.sketch * estimate.sigma[:, None]
-                allowed = tolerance_of(batch) * (sketch.lengths(then) + estimate.sigma)
-                found += batch.flagged((sketch.lengths(batch.sketches() - then) > allowed).tolist())
+                lengths = sketch.lengths(batch.sketches() - then), sketch.lengths(then)
+                found += batch.flagged(differs(*lengths, estimate.sigma, tolerance_of(batch)).tolist())
         return found
 
     def project(self, batches: Sequence[WeightBatch], limits: Limits, ranks: Ranks) -> list[Weight]:
