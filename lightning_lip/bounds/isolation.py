@@ -9,6 +9,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_lip.functional.double_backward import twice_differentiable
+from lightning_lip.functional.precision import float32_products, without_autocast
+from lightning_lip.internals.of_torch import without_cudnn_allow_tf32
 from lightning_lip.weights.marks import replace_until, restore_later
 from lightning_lip.weights.observers import observed_by
 from lightning_lip.weights.weight import in_eval_mode
@@ -42,13 +44,15 @@ def _on_copies(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Run the model in eval mode and in its own precision. Its state and the random generators are restored."""
+    """Run the model in eval mode, with all the bits of its type. Its state and the random generators are restored."""
     devices = [] if device.type == "cpu" else [device]
     with (
         observed_by(),
         isolate_rng(include_cuda=False),
         torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
-        torch.autocast(device.type, enabled=False),
+        float32_products,  # Even where nothing rounds, since an export overwrites the settings.
+        without_cudnn_allow_tf32(),
+        without_autocast(device),
         torch.inference_mode(False),
         _on_copies(model),
         in_eval_mode(model),

@@ -51,7 +51,7 @@ def _ascend(
         moved = ahead.outputs - behind.outputs
         u = torch.where(moved.any(dim=1, keepdim=True), strongest(moved, dual(p)), u)
         # The gradient of uᵀJv, smoothed along v. On a flat region there is none, and a random step leaves it.
-        slope = unit(ahead.pull(u) - behind.pull(u))[0] + 0.1 * unit(torch.randn(v.shape).to(v))[0]
+        slope = unit(ahead.pull(u) - behind.pull(u))[0] + 0.1 * unit(torch.randn(v.shape, device="cpu").to(v))[0]
         point = Point(network, shifted(point.inputs, slope, length))
         advance()
     return best
@@ -59,13 +59,13 @@ def _ascend(
 
 def jittered(inputs: Tensor) -> Tensor:
     """At a kink, as an input of zeros often is, autograd's answer need not be the slope of any piece."""
-    return inputs + (torch.randn(inputs.shape) * size_of(inputs) * _JITTER).to(inputs)
+    return inputs + (torch.randn(inputs.shape, device="cpu") * float(size_of(inputs)) * _JITTER).to(inputs)
 
 
 def lower_bound(network: Network, inputs: Tensor, p: float, steps: int, advance: Callable[[], object]) -> Witness:
     """Each sample is a start. It seeds the global generator, which the caller restores."""
     torch.default_generator.manual_seed(0)
-    scale, inputs = size_of(inputs), jittered(inputs)
+    scale, inputs = float(size_of(inputs)), jittered(inputs)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         if not network.vectors(inputs).numel():
             return Witness(0.0, inputs, inputs)

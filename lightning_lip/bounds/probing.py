@@ -36,17 +36,18 @@ class Point:
 
 
 @torch.no_grad()
-def difference(network: Network, inputs: Tensor, v: Tensor, length: float) -> Tensor:
+def difference(network: Network, inputs: Tensor, v: Tensor, length: float | Tensor) -> Tensor:
     """Nearly a multiple of Jv for each sample."""
     ahead, behind = (network.vectors(shifted(inputs, v, sign * length)) for sign in (1, -1))
     return widest(ahead) - widest(behind)
 
 
-def size_of(inputs: Tensor) -> float:
-    return float(widest(inputs).square().mean().sqrt()) or 1.0
+def size_of(inputs: Tensor) -> Tensor:
+    size = widest(inputs).square().mean().sqrt()
+    return size.masked_fill(size == 0, 1.0)
 
 
-def shifted(inputs: Tensor, directions: Tensor, length: float) -> Tensor:
+def shifted(inputs: Tensor, directions: Tensor, length: float | Tensor) -> Tensor:
     shift = unit(directions)[0] * (length * math.sqrt(directions.shape[1]))
     return inputs.detach() + shift.view(inputs.shape).to(inputs.dtype)
 

@@ -102,9 +102,9 @@ class SampleJacobian:
         point, entries = self._point, self._width + self._size
         total = self._width if self._p == math.inf else self._size
         count = min(_SCAN_OPERATIONS // (self._cost // len(point.outputs) + 100 * entries) + 1, _MAX_SCANNED)
-        for indices in torch.randperm(total)[:count].split(_SCAN_BATCH_ENTRIES // entries + 1):
+        for indices in torch.randperm(total, device="cpu")[:count].split(_SCAN_BATCH_ENTRIES // entries + 1):
             axes = one_hot(indices, total).to(point.outputs)
-            copies = point.inputs.detach()[[self._sample] * len(indices)]
+            copies = point.inputs.detach()[self._sample, None].repeat_interleave(len(indices), dim=0)
             if self._p == math.inf:
                 lines, candidates = Point(point.network, copies).pull(axes), axes
             else:

@@ -51,7 +51,7 @@ def combined(parts: Iterable[Signal], p: float) -> Signal:
 
 @dataclass(frozen=True)
 class Call:
-    """One operation. Each argument is a constant, or a Signal.
+    """One operation. Each argument is a constant, or a Signal. Tensors are on the CPU, wherever the model is.
 
     Attributes:
         arguments: By their names in the operation's schema, with `input` for `self`.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_lip import arguments
 from lightning_lip.functional.numerics import magnitude, widest, working_dtype
+from lightning_lip.functional.precision import full_precision
 
 # The Gram matrix of this side takes 2 GB. The widest layers of today's largest open models reach it.
 MAX_SIDE = 2**14
@@ -71,7 +72,7 @@ def operator_norm(matrix: Tensor, p: float = 2, q: float | None = None) -> Tenso
     if p == q == 2:
         check_side("`matrix`", *matrix.shape[-2:])
     matrix, dtype = matrix.to_dense(), working_dtype(matrix.dtype)
-    with torch.autocast(matrix.device.type, enabled=False):
+    with full_precision(matrix.device):
         norm = _direct_norm(matrix if matrix.is_floating_point() else matrix.double(), p, q)
     return (norm * (1 + max(torch.finfo(dtype).eps, _FLOAT64_ROUNDING))).to(dtype)
 

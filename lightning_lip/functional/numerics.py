@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+from lightning_lip.functional.precision import full_precision, is_reduced
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -24,18 +27,17 @@ def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def full_precision_no_grad(device: torch.device) -> AbstractContextManager[object]:
-    """Compute without autograd or autocast, into tensors that a later backward pass may use."""
+    """Compute under `full_precision` and without autograd, into tensors that a later backward pass may use."""
     # Entering each of these costs as much as several small operations, and in a step they are seldom needed.
-    is_casting = torch.amp.autocast_mode.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    if is_casting or torch.is_inference_mode_enabled():
-        return _leaving_modes(device, is_casting)
+    if is_reduced(device) or torch.is_inference_mode_enabled():
+        return _leaving_modes(device)
     return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
 @contextmanager
-def _leaving_modes(device: torch.device, is_casting: bool) -> Iterator[None]:
-    autocast = torch.autocast(device.type, enabled=False) if is_casting else nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), autocast:
+def _leaving_modes(device: torch.device) -> Iterator[None]:
+    inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    with inference, torch.no_grad(), full_precision(device):
         yield
 
 
@@ -54,3 +56,10 @@ def seeded_normal(*shape: int, dtype: torch.dtype, device: torch.device) -> Tens
     """The same Gaussian draw on every rank and in every run. The global generator is left alone."""
     generator = torch.Generator().manual_seed(0x11B5)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
+
+
+@lru_cache(maxsize=16)
+def kept_normal(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`seeded_normal`, copied from the host only once. It is shared, so never write to it."""
+    with torch.inference_mode(False):
+        return seeded_normal(*shape, dtype=dtype, device=device)

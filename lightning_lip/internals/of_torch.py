@@ -3,7 +3,8 @@
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -191,3 +192,34 @@ def multiply_all_(tensors: list[Tensor], factors: list[Tensor]) -> None:
 def clamp_all_(tensors: list[Tensor], limit: float) -> None:
     torch._foreach_clamp_min_(tensors, -limit)
     torch._foreach_clamp_max_(tensors, limit)
+
+
+# By (backend, operation). They are ten times as fast as the attributes of `torch.backends`, which also lack a setter.
+fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
+set_fp32_precision: Callable[[str, str, str], object] = torch._C._set_fp32_precision_setter
+
+
+def _set_only_enabled(_enabled: bool | None = None, *_: Any, **__: Any) -> tuple[bool]:
+    was_enabled = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(was_enabled if _enabled is None else _enabled)
+    return (was_enabled,)
+
+
+@contextmanager
+def without_cudnn_allow_tf32() -> Iterator[None]:
+    """Have `cudnn.allow_tf32` read False and ignore writes, also those of `cudnn.flags` and so of `torch.export`.
+
+    Reading it raises once `fp32_precision` disagrees. Writing it ends cuDNN's first state, which is TF32 unless a
+    parent says otherwise, and no call brings that state back.
+    """
+    cudnn: Any = torch.backends.cudnn
+    if cudnn.m.set_flags is _set_only_enabled:
+        yield
+        return
+    flag = vars(type(cudnn))["allow_tf32"]
+    originals = cudnn.m.set_flags, flag.getter, flag.setter
+    cudnn.m.set_flags, flag.getter, flag.setter = _set_only_enabled, lambda: False, lambda _: None
+    try:
+        yield
+    finally:
+        cudnn.m.set_flags, flag.getter, flag.setter = originals

@@ -12,7 +12,7 @@ from lightning_lip.bounds.isolation import never_compiled, untouched
 from lightning_lip.bounds.network import Network, as_inputs
 from lightning_lip.bounds.probing import difference, size_of
 from lightning_lip.functional.jacobian import jacobian_norms
-from lightning_lip.functional.numerics import seeded_normal
+from lightning_lip.functional.numerics import kept_normal
 from lightning_lip.metrics.scalar import ScalarMetric
 
 
@@ -45,7 +45,7 @@ class EmpiricalLipschitz(ScalarMetric):
         network, eps, scale = Network(module), torch.finfo(inputs.dtype).eps, size_of(inputs)
         with untouched(module, inputs.device):
             # Off any kink at 0, where autograd's answer need not be the slope of any piece.
-            jitter = seeded_normal(*inputs.shape[1:], dtype=inputs.dtype, device=inputs.device) * (eps * scale)
+            jitter = kept_normal(*inputs.shape[1:], dtype=inputs.dtype, device=inputs.device) * (eps * scale)
             points = (inputs + jitter).requires_grad_()
             outputs = network.vectors(points)
             if not outputs.numel():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_lip.functional.numerics import working_dtype
+from lightning_lip.functional.precision import full_precision
 from lightning_lip.reporting.history import spread_out
 from lightning_lip.weights.sharding import is_sharded
 from lightning_lip.weights.weight import Weight
@@ -58,7 +59,8 @@ def _matrices(weight: Weight) -> Tensor:
     assert form is not None
     matrices = form.matrices(tensor.to(working_dtype(tensor.dtype)))
     if weight.adapter and (factors := weight.adapter.factors(form, tensor.shape, matrices.dtype)):
-        matrices = matrices.baddbmm(*factors)
+        with full_precision(matrices.device):
+            matrices = matrices.baddbmm(*factors)
     return matrices.cpu() * form.gain
 
 

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
+from lightning_lip.functional.precision import full_precision
 from lightning_lip.weights.batch import WeightBatch
 
 
@@ -26,7 +27,7 @@ class _Sigmas(torch.autograd.Function):
         with full_precision_no_grad(upstream.device):
             gradients = [torch.zeros_like(tensor) for tensor in tensors]
             parts, ones = batch.sigma_gradient(estimate), torch.ones_like(upstream)
-            batch.add_sigma_gradient_(gradients, parts, upstream, ones, elementwise=True)
+            batch.add_sigma_gradient_(gradients, parts, upstream, ones)
         return None, None, *gradients
 
 
@@ -34,7 +35,7 @@ def differentiable_sigmas(batch: WeightBatch, estimate: Estimate) -> Tensor:
     """The estimates (L,), with the gradient of σ₁ at the batch's weights and their adapters."""
     sigmas: Tensor = _Sigmas.apply(batch, estimate, *batch.tensors())  # type: ignore[no-untyped-call, unused-ignore]
     if any(weight.adapter for weight in batch.weights):
-        with torch.autocast(batch.layout.device.type, enabled=False):
+        with full_precision(batch.layout.device):
             gains = batch.adapter_gains(estimate)
         sigmas = sigmas + (gains - gains.detach())
     return sigmas

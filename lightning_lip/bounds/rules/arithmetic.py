@@ -26,7 +26,7 @@ def _product(call: Call) -> Signal:
     if len(call.signals) > 1:
         raise NoBoundError("it multiplies two activations")
     factors = call["other"] if isinstance(call["input"], Signal) else call["input"]
-    return _scaled(call, call.signals[0], torch.as_tensor(factors, dtype=torch.float64))
+    return _scaled(call, call.signals[0], torch.as_tensor(factors, dtype=torch.float64, device="cpu"))
 
 
 def _quotient(call: Call) -> Signal:
@@ -34,7 +34,7 @@ def _quotient(call: Call) -> Signal:
         raise NoBoundError("it divides by an activation")
     if call.arguments.get("rounding_mode"):
         raise NoBoundError("it is not continuous")
-    return _scaled(call, call.input, 1 / torch.as_tensor(call["other"], dtype=torch.float64))
+    return _scaled(call, call.input, 1 / torch.as_tensor(call["other"], dtype=torch.float64, device="cpu"))
 
 
 def choice(call: Call) -> Signal:

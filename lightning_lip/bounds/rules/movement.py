@@ -16,7 +16,9 @@ from lightning_lip.functional.norms import matrix_bound
 
 @torch.enable_grad()
 def _at_ones(call: Call) -> tuple[Sequence[Tensor], Tensor]:
-    inputs = [torch.ones(signal.shape, dtype=torch.float64, requires_grad=True) for signal in call.signals]
+    inputs = [
+        torch.ones(signal.shape, dtype=torch.float64, device="cpu", requires_grad=True) for signal in call.signals
+    ]
     return inputs, call.run(*inputs)
 
 
@@ -46,11 +48,9 @@ def _average(call: Call) -> Signal:
 def _bicubic(call: Call) -> Signal:
     """It has negative weights, but it acts on each axis in turn and keeps a constant as it is."""
     height, width = call.input.shape[-2:]
-    vertical = [
-        call.run(row.view(1, 1, -1, 1).expand(1, 1, -1, width))[0, 0, :, 0].clone()
-        for row in torch.eye(height).double()
-    ]
-    horizontal = [call.run(row.expand(1, 1, height, -1))[0, 0, 0].clone() for row in torch.eye(width).double()]
+    rows, columns = (torch.eye(side, dtype=torch.float64, device="cpu") for side in (height, width))
+    vertical = [call.run(row.view(1, 1, -1, 1).expand(1, 1, -1, width))[0, 0, :, 0].clone() for row in rows]
+    horizontal = [call.run(column.expand(1, 1, height, -1))[0, 0, 0].clone() for column in columns]
     return call.input.times(math.prod(matrix_bound(torch.stack(each, 1), call.p) for each in (vertical, horizontal)))
 
 
