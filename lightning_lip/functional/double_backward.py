@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -21,6 +22,16 @@ def _warn_of_coupling(name: str, *_: Any) -> None:
         "of a batch, so it is not each sample's own gradient. Use LayerNorm or GroupNorm there.",
         stacklevel=1,
     )
+
+
+def _refuse_synchronized(name: str, layer: nn.SyncBatchNorm, *_: Any) -> None:
+    """In eval mode, or alone in its group, the layer is a plain batch normalization."""
+    if layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1:
+        raise ValueError(
+            f"A gradient penalty cannot run through the SyncBatchNorm layer {name!r} in training mode, since torch "
+            "cannot differentiate its backward pass. Use LayerNorm or GroupNorm there, or keep that layer in eval "
+            "mode. Lightning's `sync_batchnorm=True` makes such a layer of every BatchNorm."
+        )
 
 
 def refuse_sharded(network: object) -> None:
@@ -41,6 +52,8 @@ def _protect(name: str, layer: nn.Module, undo: ExitStack) -> None:
     if isinstance(layer, nn.RNNBase):
         undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
+    if isinstance(layer, nn.SyncBatchNorm):  # A hook, since the penalty may never reach this layer.
+        undo.enter_context(layer.register_forward_pre_hook(partial(_refuse_synchronized, name)))
     if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
         undo.enter_context(layer.register_forward_pre_hook(partial(_warn_of_coupling, name)))
     if layer.training and vars(layer).get("track_running_stats"):

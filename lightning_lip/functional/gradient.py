@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_lip import arguments
 from lightning_lip.functional.double_backward import twice_differentiable
 from lightning_lip.functional.jacobian import jacobian_norms
+from lightning_lip.functional.precision import is_casting, without_autocast
 
 FORMS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "two_sided": lambda norm, target: (norm - target).square(),
@@ -150,10 +151,10 @@ def _norms_at(
     fn: Callable[..., Tensor], points: Tensor, reduce: str, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Tensor:
     is_training = torch.is_grad_enabled()
-    device = points.device.type
+    device = points.device
     # No loss scale protects this gradient, so float16 autocast would flush small values to zero.
-    widen = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
-    with twice_differentiable(fn), torch.autocast(device, enabled=False) if widen else nullcontext():
+    widen = is_casting(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
+    with twice_differentiable(fn), without_autocast(device) if widen else nullcontext():
         points, args, kwargs = _usable((points, args, kwargs), widen)
         points = points.requires_grad_()
         # The copy lets a network start with an in-place operation.

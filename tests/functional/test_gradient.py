@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lip.functional import gradient_penalty
-from tests.helpers import mlp, watch_forwards
+from lightning_lip.functional.gradient import gradient_norms
+from tests.helpers import mlp, svd_sigma, watch_forwards
 
 
 def jacobian_norms(fn, points):
@@ -84,6 +85,28 @@ def test_vector_outputs_use_each_samples_jacobian(outputs, tolerance):
     assert_same_loss(gradient_penalty(net, x), (jacobian_norms(net, x) - 1).square().mean(), net, tolerance)
 
 
+@pytest.mark.parametrize("gap", [0.5, 1e-2, 1e-4, 1e-6, 1e-9, 1e-13, 0])
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1e-15), (torch.float32, 1e15), (torch.float64, 1.0)])
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_crowded_singular_values_are_resolved_to_rounding(gap, dtype, scale, device):
+    left, right = torch.linalg.qr(torch.randn(2, 32, 32, dtype=torch.float64, device=device)).Q
+    values = torch.full_like(left[0], scale * (1 - gap)).index_fill(0, torch.tensor(0, device=device), scale)
+    weight, eps = (left * values @ right).to(dtype).requires_grad_(), torch.finfo(dtype).eps
+    norm = gradient_penalty(lambda x: x @ weight.T, weight.new_ones(1, 32), form="one_sided", target=0)
+    (gradient,) = torch.autograd.grad(norm, weight)
+    assert norm.item() == pytest.approx(scale, rel=8 * eps, abs=0)
+    # Where the top value is repeated, any of its pairs of vectors is right.
+    assert (gradient * weight).sum().item() == pytest.approx(scale, rel=8 * eps, abs=0)
+    assert gradient.norm().item() == pytest.approx(1, rel=8 * eps, abs=0)
+    assert (gradient - left[:, :1] * right[0]).norm() * gap < 8 * eps
+
+
+def test_each_sample_has_its_own_scale_and_a_nan_shows():
+    weight, gains = torch.randn(5, 3), torch.tensor([[0.0], [1e-15], [1.0], [1e15], [torch.nan]])
+    norms = gradient_norms(lambda x: x @ weight * gains, torch.ones(5, 5), None, None, "jacobian", (), None)
+    torch.testing.assert_close(norms, gains[:, 0] * svd_sigma(weight), rtol=1e-6, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_patch_critics(reduce):
     net = nn.Sequential(nn.Conv2d(2, 3, 3), nn.Tanh(), nn.Conv2d(3, 1, 2)).double()
@@ -109,6 +132,22 @@ def test_batch_norm_is_named_and_its_statistics_are_untouched():
     with pytest.warns(UserWarning, match="batch normalization layer '1'"):
         (loss + gradient_penalty(net, x)).backward()
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*couples the samples")
+def test_sync_batch_norm_is_refused_only_where_it_synchronizes(monkeypatch):
+    def make(norm):
+        return mlp(5, 8, 1).insert(1, norm(8))
+
+    net, plain, x = make(nn.SyncBatchNorm), make(nn.BatchNorm1d), torch.randn(6, 5)
+    assert gradient_penalty(net, x) == gradient_penalty(plain, x)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group=None: 2)
+    with pytest.raises(ValueError, match="SyncBatchNorm layer '1' in training mode"):
+        gradient_penalty(net, x)
+    net[0].unused = nn.SyncBatchNorm(8)
+    net[1].eval()
+    assert gradient_penalty(net, x) == gradient_penalty(plain.eval(), x)
 
 
 class Recurrent(nn.Module):
