@@ -1,6 +1,7 @@
 """Each layer's σ₁, as a torchmetrics Metric."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -13,9 +14,9 @@ from lightning_lip import arguments, saved_state
 from lightning_lip.bounds.isolation import never_compiled
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
 from lightning_lip.functional.spectral import Estimator
+from lightning_lip.metrics.kept_batches import KeptLayouts
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
-from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.observers import observed_by
 from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
 from lightning_lip.weights.weight import in_eval_mode
@@ -78,6 +79,10 @@ class LayerSpectralNorm(Metric):
         self._has_unchecked_state = False
         self.register_load_state_dict_pre_hook(_load_vectors)  # type: ignore[no-untyped-call]
 
+    @cached_property
+    def _kept(self) -> KeptLayouts:
+        return KeptLayouts()
+
     @property
     def u(self) -> dict[str, Tensor]:
         """Each weight's left vectors, as the columns of an (outputs, vectors) tensor. They survive `reset`."""
@@ -107,7 +112,7 @@ class LayerSpectralNorm(Metric):
         ranks = Ranks(self.sync_on_compute and self.distributed_available_fn(), self.process_group)
         tracker.settle_forms(weights, ranks)
         tracker.follow_sizes(kernels, ranks)
-        synchronize_(tracker.refresh(in_batches(weights)), ranks)
+        synchronize_(tracker.refresh(self._kept.batches(weights)), ranks)
         self._measured = [weight.name for weight in weights if weight.is_ready]
         self._gains = {w.name: w.known_form.gain for w in weights if w.is_ready and w.known_form.gain != 1}
         tracker.keep_only(self._measured)

@@ -1,6 +1,7 @@
 """The spectral penalty, for `LipschitzMixin`."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,14 +11,15 @@ from typing_extensions import override
 from lightning_lip import arguments
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
 from lightning_lip.functional.spectral import Estimator
+from lightning_lip.metrics.kept_batches import KeptBatches
 from lightning_lip.penalties.penalty import Penalty, PenaltyInputs
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.differentiable import differentiable_sigmas
 from lightning_lip.spectrum.limits import Limits
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
+from lightning_lip.weights.batch import WeightBatch
 from lightning_lip.weights.coverage import Coverage
-from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
 from lightning_lip.weights.weight import Weight
 
@@ -76,7 +78,6 @@ class SpectralPenalty(Penalty):
         if self._is_relative and self.target == 0:
             raise ValueError("`relative=True` needs a `target` above 0, such as 1.1, but it is 0.")
         self._tracker = Tracker(Estimator.checked(n_vectors, n_power_iterations, exact), conv)
-        self._limits = Limits(self._tracker.firsts, self.target, True, self._is_relative)
         self._coverage = Coverage([], {})
         self._has_unchecked_state = False
 
@@ -97,6 +98,21 @@ class SpectralPenalty(Penalty):
     @target.setter
     def target(self, value: float) -> None:
         self._target.set(value)
+
+    @cached_property
+    def _kept(self) -> KeptBatches:
+        return KeptBatches()
+
+    @cached_property
+    def _unit_limits(self) -> Limits:
+        """For a target of 1, so that a target on a schedule needs no copy from the host."""
+        return Limits(self._tracker.firsts, 1.0, True, self._is_relative)
+
+    def _limits_of(self, batch: WeightBatch) -> float | Tensor:
+        limits = self._unit_limits.of(batch)
+        if isinstance(limits, Tensor):  # No limit stays none, also at a target of 0.
+            return torch.where(limits.isinf(), limits, limits * self.target)
+        return limits * self.target
 
     def _choose(self, module: nn.Module) -> list[Weight]:
         return self._tracker.maps.choose(module, self._selection).weights
@@ -128,6 +144,7 @@ class SpectralPenalty(Penalty):
     @override
     def _detach(self) -> None:
         self._tracker.release()
+        self._kept = KeptBatches()
 
     @override
     def _idle(self, module: nn.Module, inputs: PenaltyInputs) -> None:
@@ -143,18 +160,18 @@ class SpectralPenalty(Penalty):
         weights, kernels = self._coverage.weights, self._tracker.watch(self._coverage)
         self._tracker.settle_forms(weights, ranks, is_last=self._calls >= _CALLS_TO_AGREE)
         self._tracker.follow_sizes([kernel for kernel in kernels if is_training or not kernel.is_ready], ranks)
-        batches = in_batches(weights)
+        batches = self._kept.batches(weights)
         estimates = self._tracker.refresh(batches, keep=is_training)
         synchronize_(estimates, ranks)
-        if self._limits.target != self.target:
-            self._limits = Limits(self._tracker.firsts, self.target, True, self._is_relative)
         squares = []
         for batch, estimate in zip(batches, estimates, strict=True):
             if self._is_relative:
                 self._tracker.firsts.note(batch.weights, batch.by_name(estimate.sigma), _NO_LIMIT)
-            excess = (differentiable_sigmas(batch, estimate) - self._limits.of(batch)).relu()
+            excess = (differentiable_sigmas(batch, estimate) - self._limits_of(batch)).relu()
             squares.append((excess * batch.gains).square().sum())
-        return sum(squares, torch.zeros(()))
+        if not squares:
+            return torch.zeros((), device=next((parameter.device for parameter in module.parameters()), "cpu"))
+        return sum(squares[1:], squares[0])
 
     @override
     def state_dict(self) -> dict[str, Any]:

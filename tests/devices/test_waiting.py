@@ -1,0 +1,129 @@
+"""After their first step, penalties and metrics copy nothing from the host, and read nothing back."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_lip import EmpiricalLipschitz, LayerSpectralNorm, LipschitzMixin, SpectralPenalty
+from lightning_lip.functional import gradient_penalty
+from tests.custom_layers import mixed_network
+from tests.devices.emulation import never_waiting
+from tests.helpers import dense_norm, mlp, svd_sigmas
+
+on_each_device = pytest.mark.parametrize("device", ["meta", *["cuda"] * torch.cuda.is_available()])
+
+
+class Penalized(LipschitzMixin, nn.Module):
+    def __init__(self, net, **options):
+        super().__init__()
+        self.net, self.options = net, options
+
+    def configure_penalties(self):
+        return SpectralPenalty(1.0, **self.options)
+
+
+def convolutional():
+    return nn.Sequential(nn.Unflatten(1, (2, 10)), nn.Conv1d(2, 3, 3), nn.Flatten(), nn.Linear(24, 3))
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (mlp, {}),
+        (mixed_network, {"target": 0.5}),
+        (mixed_network, {"target": 0.5, "relative": True}),
+        (convolutional, {"conv": "operator"}),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(20, 3)), {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:conv='operator' leaves out", "ignore:.*has not been seen in a call")
+def test_a_spectral_penalty(make, options, device):
+    def step(x):
+        model.get_penalty("spectral").target *= 0.9
+        (model.net(x).sum() + model.lipschitz_penalty()).backward()
+
+    model, x = Penalized(make(), **options), torch.randn(4, 20)
+    step(x), step(x)  # The first estimate iterates until it settles, which takes values.
+    model, x = model.to(device), x.to(device)
+    step(x)
+    with never_waiting(device):
+        step(x)
+
+
+@on_each_device
+def test_the_layers_metric_with_a_fixed_number_of_iterations(device):
+    model, metric = mlp(), LayerSpectralNorm(n_power_iterations=1)
+    metric(model), metric(model.to(device))
+    with never_waiting(device):
+        metric(model)
+
+
+@on_each_device
+@pytest.mark.parametrize("outputs", [1, 3, 40])
+def test_a_gradient_penalty(outputs, device):
+    model, (real, fake) = mlp(5, 8, outputs).to(device), torch.randn(2, 2, 5, device=device)
+    gradient_penalty(model, real, fake)
+    with never_waiting(device):
+        gradient_penalty(model, real, fake).backward()
+
+
+@on_each_device
+def test_the_empirical_metric(device):
+    model, x, metric = mlp(5, 8, 3).to(device), torch.randn(2, 5, device=device), EmpiricalLipschitz().to(device)
+    metric.update(model, x)
+    with never_waiting(device):
+        metric.update(model, x)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net.double(),
+        lambda net: setattr(net[0], "weight", nn.Parameter(3 * net[0].weight)),
+        lambda net: setattr(net[0].weight, "data", torch.randn(7, 20)),
+        lambda net: net.load_state_dict(mlp(seed=1).state_dict(), assign=True),
+    ],
+)
+def test_kept_batches_follow_the_weights(change):
+    model, metric = Penalized(mlp(), n_power_iterations=30), LayerSpectralNorm()
+    model.lipschitz_penalty(), metric(model)
+    change(model.net)
+    penalty, sigmas = model.lipschitz_penalty(), svd_sigmas(model)
+    assert penalty.dtype == model.net[0].weight.dtype
+    assert penalty.item() == pytest.approx(sum(sigma**2 for sigma in sigmas.values()), rel=1e-4)
+    assert torch.autograd.grad(penalty, model.net[0].weight)[0].any()
+    assert {name: sigma.item() for name, sigma in metric(model).items()} == pytest.approx(sigmas, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:conv='operator' leaves out")
+def test_kept_batches_follow_the_input_size():
+    model = Penalized(nn.Conv1d(2, 3, 3), conv="operator")
+    model.lipschitz_penalty()
+    for size in (4, 9):
+        model.net(torch.randn(1, 2, size))
+        penalty = model.lipschitz_penalty().item()
+        assert penalty == pytest.approx(dense_norm(model.net, (2, size)) ** 2, rel=1e-3)
+
+
+def test_batches_made_in_inference_mode_serve_a_backward_pass():
+    model = Penalized(mixed_network(), target=0.1)
+    model.get_penalty("spectral")._attach(model)
+    model.net(torch.randn(2, 20))
+    with torch.inference_mode():
+        model.lipschitz_penalty()
+    model.lipschitz_penalty().backward()
+
+
+def test_neither_the_metric_nor_a_penaltys_copy_keeps_a_weight_alive():
+    model, metric = Penalized(mlp()), LayerSpectralNorm()
+    model.lipschitz_penalty(), metric(model)
+    assert copy.deepcopy(model.get_penalty("spectral"))._kept._batches == []
+    weight = weakref.ref(model.net[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
