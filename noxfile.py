@@ -23,7 +23,7 @@ def install(session: nox.Session, extras: str) -> None:
 @nox.session
 def checks(session: nox.Session) -> None:
     """Run ruff, mypy, import-linter and the tests, with the examples of the docstrings and the docs."""
-    install(session, "recipes,transformers,dev")
+    install(session, "recipes,transformers,triton,dev")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")

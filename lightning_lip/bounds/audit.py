@@ -13,7 +13,7 @@ from lightning_lip import arguments
 from lightning_lip.bounds.custom import MARKER
 from lightning_lip.bounds.example import checked_example, first_samples
 from lightning_lip.bounds.graph import ExportError, Graph, name_of
-from lightning_lip.bounds.isolation import never_compiled, untouched
+from lightning_lip.bounds.isolation import untouched
 from lightning_lip.bounds.lower import Witness, jittered, lower_bound
 from lightning_lip.bounds.network import Network
 from lightning_lip.bounds.report import AuditReport, Layer
@@ -21,6 +21,7 @@ from lightning_lip.bounds.rules.movement import REORDERINGS, RESHAPES
 from lightning_lip.bounds.upper import Walk
 from lightning_lip.functional.convolution_norms import convolution_bound
 from lightning_lip.functional.norms import matrix_bound
+from lightning_lip.functional.precision import never_compiled
 from lightning_lip.weights.coverage import linear_maps
 from lightning_lip.weights.input_sizes import InputSizes
 from lightning_lip.weights.observers import observed_by

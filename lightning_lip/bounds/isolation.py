@@ -1,8 +1,7 @@
 """Running the user's model many times, and leaving it as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar, cast
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -14,13 +13,6 @@ from lightning_lip.internals.of_torch import without_cudnn_allow_tf32
 from lightning_lip.weights.marks import replace_until, restore_later
 from lightning_lip.weights.observers import observed_by
 from lightning_lip.weights.weight import in_eval_mode
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def never_compiled(function: F) -> F:
-    """Have a compiled caller, such as a `training_step`, leave its graph to run this function."""
-    return cast(F, torch.compiler.disable(function))
 
 
 @contextmanager

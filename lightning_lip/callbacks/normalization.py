@@ -11,9 +11,10 @@ from lightning_lip import arguments
 from lightning_lip.callbacks import conflicts
 from lightning_lip.callbacks.constraint_hooks import ConstraintCallback
 from lightning_lip.constraints.normalization import Normalization
-from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
 from lightning_lip.functional.spectral import Estimator
 from lightning_lip.saved_state import Setting
+from lightning_lip.spectrum.backends.router import checked_backend
+from lightning_lip.spectrum.tracker import Tracker
 from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
 
 
@@ -41,9 +42,12 @@ class SpectralNormalization(ConstraintCallback):
         conv: `"reshape"` measures a kernel flattened to a matrix, whose convolution can have a larger norm.
             `"operator"` measures the convolution itself, at the input size that it sees.
         n_power_iterations: Iterations after each step.
-        n_vectors: Vectors followed for each weight. One vector and one iteration is Miyato's estimator.
+        n_vectors: Vectors followed for each weight. `"auto"` takes 16 for a matrix with a side above 128, and
+            otherwise 8. One vector and one iteration is Miyato's estimator.
         exact: Compute σ₁ directly. Otherwise it is an estimate from below, and the true σ₁ can lie
-            slightly above the target.
+            slightly above the target. With `conv="operator"`, a convolution is scaled by an upper bound.
+        backend: `"triton"` takes a step on a GPU in nine launches, and leaves to torch the weights that it does not
+            cover. It needs the `triton` extra. `"auto"` is `"torch"` for now.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -63,16 +67,17 @@ class SpectralNormalization(ConstraintCallback):
         mode: str = "normalize",
         conv: str = "reshape",
         n_power_iterations: arguments.Count = 1,
-        n_vectors: arguments.Count = DEFAULT_VECTORS,
+        n_vectors: arguments.Count | str = "auto",
         exact: bool = False,
+        backend: str = "auto",
     ) -> None:
         selection, limit = Selection(include, exclude, types, blocks), Setting("target", target, _checked_target)
         is_cap = arguments.one_of("mode", mode, ("normalize", "cap")) == "cap"
-        estimator = Estimator.checked(n_vectors, n_power_iterations, exact)
+        tracker = Tracker(Estimator.checked(n_vectors, n_power_iterations, exact), conv, keeps_sketches=True)
         is_relative = arguments.flag("relative", relative)
-        constraint = Normalization(selection, limit, estimator, is_cap=is_cap, is_relative=is_relative, conv=conv)
-        super().__init__(constraint)
-        self._tracker = constraint.tracker
+        backend = checked_backend(backend)
+        super().__init__(Normalization(selection, limit, tracker, backend, is_cap=is_cap, is_relative=is_relative))
+        self._tracker = tracker
 
     @property
     def target(self) -> Any:

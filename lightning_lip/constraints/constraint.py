@@ -12,7 +12,7 @@ from torch import nn
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.coverage import Coverage
-from lightning_lip.weights.grouping import in_lasting_batches
+from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.selection import Selection
 from lightning_lip.weights.weight import Weight
 
@@ -47,7 +47,7 @@ class Scope:
         self.coverage, self.ranks, self.check_before_use = coverage or Coverage([], {}), ranks, check_before_use
         self.weights = tuple(self.coverage.weights)
         self.undo = ExitStack()
-        self.batches = lru_cache(maxsize=16 + len(self.weights))(in_lasting_batches)
+        self.batches = lru_cache(maxsize=16 + len(self.weights))(in_batches)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scope, ()

@@ -14,7 +14,6 @@ from lightning_lip import arguments
 from lightning_lip.constraints.constraint import Constraint, Occasion, Scope, Weights
 from lightning_lip.constraints.fitness import refuse_narrow, refuse_shared_memory
 from lightning_lip.functional.convolution import Size
-from lightning_lip.functional.spectral import Estimator
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.limits import Limits, Target, targets_by_name
 from lightning_lip.spectrum.ranks import Ranks
@@ -32,12 +31,12 @@ class Normalization(Constraint):
     adjusts_gradients = True
 
     def __init__(
-        self, selection: Selection, limit: Setting, estimator: Estimator, *, is_cap: bool, is_relative: bool, conv: str
+        self, selection: Selection, limit: Setting, tracker: Tracker, backend: str, *, is_cap: bool, is_relative: bool
     ) -> None:
         super().__init__(selection, limit)
         self._is_cap, self._is_relative = is_cap, is_relative
-        self.tracker = Tracker(estimator, conv, keeps_sketches=True)
-        self._scaling = Scaling(self.tracker, self._limits({} if isinstance(limit.value, dict) else limit.value))
+        self.tracker = tracker
+        self._scaling = Scaling(tracker, self._limits({} if isinstance(limit.value, dict) else limit.value), backend)
         self._followed: Target | None = None
         # The layer that each estimate is of. None while loaded state waits for its model.
         self._layers: dict[str, weakref.ref[nn.Module]] | None = {}
@@ -62,7 +61,8 @@ class Normalization(Constraint):
     def settings(self) -> dict[str, Any]:
         own = {"target": self.limit.value, "mode": "cap" if self._is_cap else "normalize"}
         relative = {"relative": True} if self._is_relative else {}
-        return {**own, **relative, **self.selection.settings(), **self.tracker.settings()}
+        backend = {} if self._scaling.backend == "auto" else {"backend": self._scaling.backend}
+        return {**own, **relative, **backend, **self.selection.settings(), **self.tracker.settings()}
 
     @override
     def set_limit(self, value: Any) -> None:
@@ -120,7 +120,7 @@ class Normalization(Constraint):
         carried, projected = self._scaling.tracked(weights)
         refuse_narrow(projected)
         if batches := self.scope.batches(carried):
-            seen = self._scaling.normalizer.correct_gradients(batches, self.scope.ranks, sizes.take_seen(kernels))
+            seen = self._scaling.router.correct_gradients(batches, self.scope.ranks, sizes.take_seen(kernels))
             self._new_sizes.update(sizes.changes(kernels, seen))
 
     @override
@@ -139,7 +139,7 @@ class Normalization(Constraint):
         is_training = occasion in (Occasion.BATCH, Occasion.TRAINING)
         breaks = None if is_training else partial(scaling.off_target, may_lie_below=occasion is Occasion.AVERAGED)
         if occasion is Occasion.BATCH:
-            changed = scaling.edits.check_quickly(self.scope.batches(carried))
+            changed = scaling.router.check(self.scope.batches(carried))
         else:
             if is_training and self._is_cap:  # Until training goes on, an edited weight that holds stays as it is.
                 breaks = partial(scaling.off_target, is_strict=True)

@@ -43,6 +43,25 @@ class Convolution:
     def matrix_shape(self) -> tuple[int, int]:
         return math.prod(self.output_shape), math.prod(self.input_shape)
 
+    @property
+    def is_folded(self) -> bool:
+        """Whether its padding copies inputs from near the same border."""
+        return self.padding_mode in ("reflect", "replicate") and any(map(any, self.padding))
+
+    def extent(self, axis: int) -> int:
+        """From the first tap to the last."""
+        return (self.kernel_shape[2 + axis] - 1) * self.dilation[axis]
+
+    def read_and_written(self, axis: int) -> tuple[int, int]:
+        """The sizes of the input and the output, or for a transposed one, of its adjoint's."""
+        sizes = self.input_size[axis], self.output_shape[1 + axis]
+        return sizes[::-1] if self.transposed else sizes
+
+    def most_copies(self) -> float:
+        """Of any one input, after padding."""
+        padded, fold_back, *_ = torch.func.vjp(self.pad, torch.ones(1, 1, *self.input_size, device="cpu"))
+        return float(fold_back(torch.ones_like(padded))[0].max())
+
     @cached_property
     def _pads_itself(self) -> bool:
         return self.padding_mode == "zeros" and all(before == after for before, after in self.padding)
@@ -84,24 +103,3 @@ class Convolution:
         """The gradient of ⟨outputs, apply(kernel, inputs)⟩, which is the same at every kernel."""
         padded = inputs if self._pads_itself else self.pad(inputs)
         return self._backward(inputs.new_empty(self.kernel_shape), padded, outputs, 1)
-
-
-@dataclass
-class ConvolutionMap:
-    """The estimator's view of a convolution, in which each vector is a flattened image."""
-
-    convolution: Convolution
-    kernel: Tensor
-
-    def left(self, vectors: Tensor, out: Tensor) -> None:
-        images = vectors.unflatten(1, self.convolution.output_shape)
-        out.copy_(self.convolution.adjoint(self.kernel, images).flatten(1))
-
-    def right(self, vectors: Tensor, out: Tensor) -> None:
-        images = vectors.unflatten(1, self.convolution.input_shape)
-        out.copy_(self.convolution.apply(self.kernel, images).flatten(1))
-
-    def frobenius_norms(self) -> Tensor:
-        """Taps that padding sends to the same input count as if they were apart."""
-        ones = self.kernel.new_ones(1, *self.convolution.input_shape)
-        return self.convolution.apply(self.kernel.square(), ones).sum().sqrt()[None]

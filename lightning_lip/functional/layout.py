@@ -14,6 +14,13 @@ from lightning_lip.functional.numerics import seeded_normal, unit
 
 Shape = tuple[int, int]
 
+_MAX_NARROW_SIDE = 128
+
+
+def is_wide(shape: Shape) -> bool:
+    """Whether normalization crowds enough singular values near the top to call for more vectors."""
+    return max(shape) > _MAX_NARROW_SIDE
+
 
 class Slot(NamedTuple):
     """Room for some matrices of one shape, and the rows and columns of them that this rank holds."""
@@ -43,6 +50,7 @@ class Layout:
         self.rows, self.columns = map(max, zip(*self.shapes, strict=True))
         self.dtype, self.device, self.is_sharded = dtype, device, is_sharded
         self.is_on_cpu = device.type == "cpu"  # There, reading a value costs no wait.
+        self.is_wide = is_wide((self.rows, self.columns))
         self._sizes = [slot.size for slot in slots]
         self._row_spans = [None if slot.rows == slice(0, self.rows) else slot.rows for slot in slots]
         self._column_spans = [None if slot.columns == slice(0, self.columns) else slot.columns for slot in slots]

@@ -75,7 +75,8 @@ class Banded(Dense):
         torch.sum(torch.bmm(self._by_band(vectors), self.entries), dim=0, out=out)
 
     def right(self, vectors: Tensor, out: Tensor) -> None:
-        self._by_band(out).copy_(torch.bmm(vectors.expand(self.entries.shape[0], -1, -1), self.entries.mT))
+        # With the matrix first, more vectors cost little more time.
+        out.copy_(torch.bmm(self.entries, vectors.mT.expand(self.entries.shape[0], -1, -1)).flatten(0, 1).mT)
 
 
 def dense(matrix: Tensor) -> Dense:

@@ -5,12 +5,15 @@ shows only the value in effect, so writing back what it said would cut a setting
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
 
 import torch
 
 from lightning_lip.internals.of_torch import fp32_precision, set_fp32_precision
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _BACKENDS = {"cpu": "mkldnn", "cuda": "cuda"}
 _FULL = ("none", "ieee")
@@ -84,11 +87,16 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if is_casting(device.type) else nullcontext()
 
 
+def never_compiled(function: F) -> F:
+    """Have a compiled caller, such as a `training_step`, leave its graph to run this function."""
+    return cast(F, torch.compiler.disable(function))
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Compute without TF32, bfloat16 products or autocast. Afterwards each setting is as it was.
 
-    A compiled graph can switch only autocast, so float32 products need `torch.compiler.disable` too.
+    A compiled graph can switch only autocast, so float32 products need `never_compiled` too.
     """
     must_switch = not torch.compiler.is_compiling() and _is_rounding(device.type)
     with float32_products if must_switch else nullcontext(), without_autocast(device):

@@ -7,9 +7,7 @@ from torch import Tensor
 
 # An edit counts as small while the cosine and the ratio of lengths stay above this. A mask that drops half
 # of the entries leaves 0.71 of both. New random values leave a cosine near 0.
-_MIN_LIKENESS = 0.6
-# How far two products with the same matrix may differ, where torch may round float32 operands.
-_ROUNDED_PRODUCTS = {"tf32": 2e-3, "bf16": 1e-2}
+MIN_LIKENESS = 0.6
 
 
 def sketch_probe(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -25,17 +23,9 @@ def sketch_probe(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return ((0.5 + (bits >> 11).float() / 2**20) * (1 - 2 * (bits & 1))).to(device, dtype)
 
 
-def sketch_tolerance(rows: int, dtype: torch.dtype, device: torch.device, *, is_convolution: bool) -> float:
+def sketch_tolerance(rows: int, dtype: torch.dtype) -> float:
     """The relative difference between two sketches that rounding alone can explain."""
-    rounding = torch.finfo(dtype).eps * (16 + math.sqrt(rows))
-    if dtype != torch.float32:
-        return rounding
-    backends = torch.backends
-    if device.type == "cuda":
-        backend = backends.cudnn.conv if is_convolution else backends.cuda.matmul  # type: ignore[attr-defined]
-    else:
-        backend = backends.mkldnn.conv if is_convolution else backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return max(rounding, _ROUNDED_PRODUCTS.get(backend.fp32_precision, 0.0))
+    return torch.finfo(dtype).eps * (16 + math.sqrt(rows))
 
 
 def lengths(vectors: Tensor) -> Tensor:
@@ -46,8 +36,8 @@ def lengths(vectors: Tensor) -> Tensor:
 def is_alike(now: Tensor, then: Tensor) -> Tensor:
     """Whether each row of `now` is the row of `then` after a small edit, (L,)."""
     new, old = lengths(now), lengths(then)
-    is_aligned = torch.linalg.vecdot(now, then) > _MIN_LIKENESS * new * old
-    alike: Tensor = is_aligned & (torch.minimum(new, old) > _MIN_LIKENESS * torch.maximum(new, old))
+    is_aligned = torch.linalg.vecdot(now, then) > MIN_LIKENESS * new * old
+    alike: Tensor = is_aligned & (torch.minimum(new, old) > MIN_LIKENESS * torch.maximum(new, old))
     return alike
 
 

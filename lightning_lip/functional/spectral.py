@@ -2,38 +2,50 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
-import torch
 from torch import Tensor
 
 from lightning_lip import arguments
+from lightning_lip.functional.convolution_maps import FrequencyMap
 from lightning_lip.functional.direct import make_exact
+from lightning_lip.functional.layout import Layout
 from lightning_lip.functional.matrices import Matrices
 from lightning_lip.functional.numerics import full_precision_no_grad, working_dtype
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS, Estimate, cold_start, converge, iterate
+from lightning_lip.functional.precision import full_precision, never_compiled
 
 
 @dataclass(frozen=True)
 class Estimator:
     """How σ₁ is found. With `n_power_iterations=None`, or with no earlier estimate, it iterates until settled."""
 
-    n_vectors: int = DEFAULT_VECTORS
+    n_vectors: int | Literal["auto"] = DEFAULT_VECTORS
     n_power_iterations: int | None = None
     exact: bool = False
 
     @classmethod
     def checked(
-        cls, n_vectors: arguments.Count, n_power_iterations: arguments.Count | None, exact: bool = False
+        cls, n_vectors: arguments.Count | str, n_power_iterations: arguments.Count | None, exact: bool = False
     ) -> "Estimator":
         if n_power_iterations is not None:
             n_power_iterations = arguments.count("n_power_iterations", n_power_iterations)
-        return cls(arguments.count("n_vectors", n_vectors), n_power_iterations, arguments.flag("exact", exact))
+        vectors: int | Literal["auto"] = "auto" if n_vectors == "auto" else arguments.count("n_vectors", n_vectors)
+        return cls(vectors, n_power_iterations, arguments.flag("exact", exact))
+
+    def vectors_for(self, layout: Layout) -> int:
+        if self.n_vectors != "auto":
+            return self.n_vectors
+        return DEFAULT_VECTORS * (2 if layout.is_wide and not self.exact else 1)
 
     def __call__(
         self, matrices: Matrices, earlier: Estimate | None = None, probe: Tensor | None = None, *, settle: bool = False
     ) -> Estimate:
-        if earlier is None or earlier.block.shape[1] != self.n_vectors:
-            estimate = converge(matrices, cold_start(matrices.layout, self.n_vectors), probe)
+        if found := by_frequencies(matrices, probe):
+            return with_relative_sketch(found)
+        n_vectors = self.vectors_for(matrices.layout)
+        if earlier is None or earlier.block.shape[1] != n_vectors:
+            estimate = converge(matrices, cold_start(matrices.layout, n_vectors), probe)
         elif self.n_power_iterations is None or settle:
             estimate = converge(matrices, earlier.block, probe)
         else:
@@ -43,6 +55,12 @@ class Estimator:
         return with_relative_sketch(make_exact(matrices, estimate) if self.exact else estimate)
 
 
+def by_frequencies(matrices: Matrices, probe: Tensor | None) -> Estimate | None:
+    """None unless it is a convolution that is measured so."""
+    first = matrices.maps[0]
+    return first.estimate(probe) if isinstance(first, FrequencyMap) else None
+
+
 def with_relative_sketch(estimate: Estimate) -> Estimate:
     """Over σ₁, the sketch holds for every multiple of the weight."""
     if estimate.sketch is None:
@@ -50,6 +68,7 @@ def with_relative_sketch(estimate: Estimate) -> Estimate:
     return estimate._replace(sketch=(estimate.sketch / estimate.sigma[:, None]).nan_to_num_(0.0, 0.0, 0.0))
 
 
+@never_compiled
 def spectral_norm(weight: Tensor, *, exact: bool = False) -> Tensor:
     """Estimate σ₁ of a weight, differentiably. The estimate approaches σ₁ from below.
 
@@ -70,7 +89,7 @@ def spectral_norm(weight: Tensor, *, exact: bool = False) -> Tensor:
     with full_precision_no_grad(weight.device):
         estimate = Estimator(exact=arguments.flag("exact", exact))(Matrices.of(matrix))
     # With u and v held fixed, uᵀWv has the value of σ₁, and its gradient, uvᵀ.
-    with torch.autocast(weight.device.type, enabled=False):
+    with full_precision(weight.device):
         return estimate.u[0] @ matrix @ estimate.v[0]
 
 

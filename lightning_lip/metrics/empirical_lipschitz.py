@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_lip.bounds.isolation import never_compiled, untouched
+from lightning_lip.bounds.isolation import untouched
 from lightning_lip.bounds.network import Network, as_inputs
 from lightning_lip.bounds.probing import difference, size_of
 from lightning_lip.functional.jacobian import jacobian_norms
 from lightning_lip.functional.numerics import kept_normal
+from lightning_lip.functional.precision import never_compiled
 from lightning_lip.metrics.scalar import ScalarMetric
 
 

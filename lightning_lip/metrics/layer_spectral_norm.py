@@ -11,12 +11,12 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_lip import arguments, saved_state
-from lightning_lip.bounds.isolation import never_compiled
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
+from lightning_lip.functional.precision import never_compiled
 from lightning_lip.functional.spectral import Estimator
-from lightning_lip.metrics.kept_batches import KeptLayouts
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
+from lightning_lip.weights.kept_batches import KeptLayouts
 from lightning_lip.weights.observers import observed_by
 from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
 from lightning_lip.weights.weight import in_eval_mode

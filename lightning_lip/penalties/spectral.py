@@ -11,7 +11,6 @@ from typing_extensions import override
 from lightning_lip import arguments
 from lightning_lip.functional.power_iteration import DEFAULT_VECTORS
 from lightning_lip.functional.spectral import Estimator
-from lightning_lip.metrics.kept_batches import KeptBatches
 from lightning_lip.penalties.penalty import Penalty, PenaltyInputs
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.differentiable import differentiable_sigmas
@@ -20,6 +19,7 @@ from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker, synchronize_
 from lightning_lip.weights.batch import WeightBatch
 from lightning_lip.weights.coverage import Coverage
+from lightning_lip.weights.kept_batches import KeptBatches
 from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
 from lightning_lip.weights.weight import Weight
 

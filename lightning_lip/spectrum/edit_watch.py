@@ -19,11 +19,6 @@ _STREAK = 3
 Breaks = Callable[[list[Weight]], list[Weight]] | None
 
 
-def reads_freely(batch: WeightBatch) -> bool:
-    """Whether reading a value costs no wait."""
-    return batch.layout.is_on_cpu
-
-
 class EditWatch:
     """Measures normalized weights, and repairs those that are not as normalization left them."""
 
@@ -34,7 +29,7 @@ class EditWatch:
         self._streaks: Counter[str] = Counter()
         self._turned_since_step: set[str] = set()
         self._has_warned = False
-        self._on_device = DeviceWatch(normalizer)
+        self.on_device = DeviceWatch(normalizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EditWatch, (self._normalizer,)
@@ -44,39 +39,25 @@ class EditWatch:
             self._earlier.pop(name, None)
 
     def note_step(self, batches: Sequence[WeightBatch]) -> None:
-        for batch in batches:
-            if not reads_freely(batch):
-                self._on_device.note_step(batch)
-            if self._streaks:
-                for name in set(batch.names) - self._turned_since_step:
-                    del self._streaks[name]
-                self._turned_since_step.difference_update(batch.names)
-
-    def check_quickly(self, batches: Sequence[WeightBatch]) -> list[Weight]:
-        """Without a wait, so an edit on another device than the CPU is repaired but not returned."""
-        is_exact = self._normalizer.tracker.estimator.exact  # That waits at each step anyway.
-        readable = []
-        for batch in batches:
-            if is_exact or reads_freely(batch):
-                readable.append(batch)
-            else:
-                self._on_device.check(batch)
-        return self._repair(edits.edited(self._normalizer, readable), None, is_training=True)
+        for batch in batches if self._streaks else ():
+            for name in set(batch.names) - self._turned_since_step:
+                del self._streaks[name]
+            self._turned_since_step.difference_update(batch.names)
 
     def check(self, batches: Sequence[WeightBatch], breaks: Breaks, *, is_training: bool) -> list[Weight]:
         """Returns those that it rescaled. With `breaks`, only the edited weights that it picks are."""
-        flagged = self._on_device.take_flagged(batches)
+        flagged = self.on_device.take_flagged(batches)
         self._count_turns([weight for weight, turns in flagged.items() for _ in range(min(turns, _STREAK))])
         found = [*edits.edited(self._normalizer, batches), *flagged]
-        return self._repair(list(dict.fromkeys(found)), breaks, is_training=is_training)
+        return self.repair(list(dict.fromkeys(found)), breaks, is_training=is_training)
 
-    def _repair(self, weights: list[Weight], breaks: Breaks, *, is_training: bool) -> list[Weight]:
+    def repair(self, weights: list[Weight], breaks: Breaks, *, is_training: bool) -> list[Weight]:
         if not weights:
             return weights
         weights = self._without_returned(weights)
         if breaks:
             weights = breaks(weights)
-        self._earlier.update({weight.name: self._normalizer.tracker.single(weight.name) for weight in weights})
+        self._earlier.update({w.name: self._normalizer.tracker.single(w.name).clone() for w in weights})
         turned = edits.repair(self._normalizer, weights)
         if is_training:
             self._count_turns(turned)

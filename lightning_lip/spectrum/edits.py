@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +10,17 @@ from torch import Tensor
 from lightning_lip.functional import sketch
 from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate, converge
-from lightning_lip.functional.spectral import with_relative_sketch
+from lightning_lip.functional.spectral import by_frequencies, with_relative_sketch
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.spectrum.ranks import Ranks
-from lightning_lip.weights.batch import OperatorBatch, WeightBatch
+from lightning_lip.weights.batch import WeightBatch
 from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.weight import Weight
 
 # How closely Wv = σu must hold for state without a sketch, which may come from a device that rounds to TF32.
 _UNSKETCHED_TOLERANCE = 2e-3
 # A step that moves a sketch by this share of its length leaves the warm start of little use.
-_JUMP = 0.9
+JUMP = 0.9
 
 
 class Reading(NamedTuple):
@@ -33,9 +32,7 @@ class Reading(NamedTuple):
 
 
 def tolerance_of(batch: WeightBatch) -> float:
-    layout = batch.layout
-    is_convolution = isinstance(batch, OperatorBatch)
-    return sketch.sketch_tolerance(layout.rows, layout.dtype, layout.device, is_convolution=is_convolution)
+    return sketch.sketch_tolerance(batch.layout.rows, batch.layout.dtype)
 
 
 def _top_images(normalizer: Normalizer, batch: WeightBatch) -> tuple[Tensor, Tensor]:
@@ -64,22 +61,12 @@ def differs(distance: Any, length: Any, norm: Any, tolerance: float) -> Any:
     return distance > tolerance * (length + norm)
 
 
-def _flags(normalizer: Normalizer, batch: WeightBatch) -> list[bool]:
-    """`read`'s flags, with fewer operations on tensors, since this runs before every batch."""
-    estimate, factors = normalizer.latest(batch)
-    if estimate.sketch is None:
-        return read(normalizer, batch).is_edited.tolist()
-    then = estimate.sketch * factors.norms.unsqueeze(1)
-    numbers = sketch.lengths(batch.sketches() - then).tolist(), sketch.lengths(then).tolist(), factors.norms.tolist()
-    return list(map(differs, *numbers, repeat(tolerance_of(batch))))
-
-
 def edited(normalizer: Normalizer, batches: Sequence[WeightBatch]) -> list[Weight]:
     """This waits for the host."""
     if not batches:
         return []
     with full_precision_no_grad(batches[0].layout.device):
-        return [w for batch in batches for w in batch.flagged(_flags(normalizer, batch))]
+        return [w for batch in batches for w in batch.flagged(read(normalizer, batch).is_edited.tolist())]
 
 
 def rescale_if_that_fits(normalizer: Normalizer, batch: WeightBatch, factors: Tensor) -> None:
@@ -138,7 +125,8 @@ def repair_on_device(normalizer: Normalizer, batch: WeightBatch, *, iterate: boo
         now, then, is_edited = read(normalizer, batch)
         earlier, before = normalizer.latest(batch)
         if iterate:
-            measured = converge(batch.matrices(), earlier.block, batch.probe, may_wait=False)
+            matrices, probe = batch.matrices(), batch.probe
+            measured = by_frequencies(matrices, probe) or converge(matrices, earlier.block, probe, may_wait=False)
         else:
             growth = (sketch.lengths(now) / sketch.lengths(then)).nan_to_num_(1.0, 1.0)
             measured = earlier._replace(sigma=before.norms * growth, sketch=now)
@@ -161,7 +149,7 @@ def has_jumped(before: Estimate, after: Estimate) -> bool:
     if before.sketch is None or after.sketch is None:
         return False
     moves = sketch.lengths(after.sketch - before.sketch).tolist()
-    if not any(move > _JUMP for move in moves):
+    if not any(move > JUMP for move in moves):
         return False
     lengths = sketch.lengths(before.sketch).tolist()
-    return any(math.inf > move > _JUMP * max(length, 1.0) for move, length in zip(moves, lengths, strict=True))
+    return any(math.inf > move > JUMP * max(length, 1.0) for move, length in zip(moves, lengths, strict=True))

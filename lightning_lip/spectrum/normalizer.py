@@ -24,9 +24,15 @@ class Factors(NamedTuple):
     """What follows from a batch's σ₁, each (L,)."""
 
     divisors: Tensor  # R / W. It is 1 for a zero or non-finite weight, which cannot be normalized.
-    scales: Tensor  # s: the same, kept where neither R nor the square of its gradient can leave the type's range
+    scales: Tensor  # s: the same, within `scale_range`
     norms: Tensor  # σ₁(W), or 0 where that is not finite
     correction: Tensor  # −1 / target where the weight is rescaled, and otherwise 0
+
+
+def scale_range(dtype: torch.dtype) -> tuple[float, float]:
+    """Within it, neither R nor the square of its gradient can leave the type's range."""
+    tiny = torch.finfo(dtype).tiny
+    return tiny**0.25, tiny**-0.25
 
 
 class Normalizer:
@@ -39,7 +45,7 @@ class Normalizer:
 
     def __init__(self, tracker: Tracker, limits: Limits) -> None:
         self.tracker, self.limits = tracker, limits
-        # A step needs the same factors four times. They last as long as the σ₁ that they came from.
+        # A step needs the same factors four times. They last as long as the tensor of σ₁ that they came from.
         self._known: dict[tuple[str, ...], tuple[Tensor, Factors]] = {}
         self._raw: set[tuple[str, ...]] = set()
 
@@ -50,17 +56,26 @@ class Normalizer:
         is_scaled = ratios > (1.0 if self.limits.is_cap else tiny)
         divisors = torch.where(is_scaled, ratios, 1.0)
         correction = is_scaled.to(ratios.dtype).div_(-target)
-        return Factors(divisors, divisors.clamp(tiny**0.25, tiny**-0.25), finite.div_(divisors), correction)
+        return Factors(divisors, divisors.clamp(*scale_range(sigma.dtype)), finite.div_(divisors), correction)
 
-    def latest(self, batch: WeightBatch) -> tuple[Estimate, Factors]:
+    def estimate(self, batch: WeightBatch) -> Estimate:
         estimate = self.tracker.latest(batch)
         assert estimate is not None, f"{batch.names} were never normalized"
+        return estimate
+
+    def latest(self, batch: WeightBatch) -> tuple[Estimate, Factors]:
+        estimate = self.estimate(batch)
         known = self._known.get(batch.names)
         if known is None or known[0] is not estimate.sigma:
             if len(self._known) >= MAX_KNOWN_BATCHES:
                 self._known.clear()
             known = self._known[batch.names] = estimate.sigma, self.factors(batch, estimate.sigma)
         return estimate, known[1]
+
+    def forget_factors(self, batches: Sequence[WeightBatch]) -> None:
+        """Their σ₁ have changed in place."""
+        for batch in batches:
+            self._known.pop(batch.names, None)
 
     def correct_gradients(self, batches: Sequence[WeightBatch], ranks: Ranks, sizes: Sequence[int]) -> Sequence[float]:
         """Turn W's gradient into R's: G ← (G − ⟨G, W⟩·uvᵀ / target) / s.
@@ -70,7 +85,7 @@ class Normalizer:
         with full_precision_no_grad(batches[0].layout.device):
             gradients = [[dense_gradient(tensor) for tensor in batch.tensors()] for batch in batches]
             alignments = [batch.inner_products(dense) for batch, dense in zip(batches, gradients, strict=True)]
-            directions = [batch.sigma_gradient(self.latest(batch)[0]) for batch in batches]
+            directions = [batch.sigma_gradient(self.estimate(batch)) for batch in batches]
             # DDP has already averaged the gradients, so from here on every rank must use the same numbers.
             agreed = ranks.broadcast_([*alignments, *(part for parts in directions for part in parts)], sizes)
             operands = list(zip(batches, gradients, alignments, directions, strict=True))
@@ -80,7 +95,7 @@ class Normalizer:
                     alignment.clamp_max_(0.0)
                 factors = self.latest(batch)[1]
                 amounts, inverse_scales = alignment.mul_(factors.correction), factors.scales.reciprocal()
-                batch.add_sigma_gradient_(dense, parts, amounts, inverse_scales, elementwise=ranks.are_many)
+                batch.add_sigma_gradient_(dense, parts, amounts, inverse_scales)
                 for tensor, gradient in zip(batch.tensors(), dense, strict=True):
                     if tensor.grad is not gradient:  # Optimizers for sparse gradients take no other kind.
                         tensor.grad = gradient.to_sparse(1)

@@ -33,6 +33,9 @@ class Ranks(NamedTuple):
         """Overwrite the tensors with the first rank's, and return each number's largest value on any rank."""
         if not (self.are_many and tensors):
             return numbers
+        if len(tensors) == 1 and not numbers and tensors[0].is_contiguous():
+            dist.broadcast(tensors[0], group=self.group, group_src=0)
+            return numbers
         flat = torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors])
         if numbers:
             if not self.is_first:

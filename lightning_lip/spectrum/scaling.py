@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_lip.spectrum import edits
-from lightning_lip.spectrum.edit_watch import Breaks, EditWatch, reads_freely
+from lightning_lip.spectrum.backends.router import Router
+from lightning_lip.spectrum.edit_watch import Breaks, EditWatch
 from lightning_lip.spectrum.limits import Limits
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.spectrum.notices import Notices
@@ -33,8 +34,8 @@ def _by_kind(weights: Sequence[Weight]) -> tuple[Batches, Batches]:
 class Scaling:
     """Its limits are those that the weights meet now."""
 
-    def __init__(self, tracker: Tracker, limits: Limits) -> None:
-        self._tracker, self._notices = tracker, Notices()
+    def __init__(self, tracker: Tracker, limits: Limits, backend: str) -> None:
+        self._tracker, self._notices, self.backend = tracker, Notices(), backend
         self._projector = Projector(tracker, self._notices.before_scaling)
         self._projected: set[str] = set()
         self._use(limits)
@@ -42,6 +43,7 @@ class Scaling:
     def _use(self, limits: Limits) -> None:
         self.normalizer = Normalizer(self._tracker, limits)
         self.edits = EditWatch(self.normalizer)
+        self.router = Router(self.normalizer, self.edits, self.backend)
 
     @property
     def limits(self) -> Limits:
@@ -127,18 +129,14 @@ class Scaling:
 
     @contextmanager
     def updating(self, carried: Batches, projected: Batches, ranks: Ranks) -> Iterator[None]:
-        normalizer = self.normalizer
         try:
-            before = [(batch, normalizer.latest(batch)[0]) for batch in carried if reads_freely(batch)]
-            normalizer.restore_raw(carried)
+            self.router.restore_raw(carried)
             yield
-            normalizer.normalize(carried, ranks)
-            if jumped := [batch for batch, old in before if edits.has_jumped(old, normalizer.latest(batch)[0])]:
-                normalizer.renew(jumped, ranks)
+            self.router.normalize(carried, ranks)
             self.edits.note_step(carried)
             self._projector.follow(projected, self.limits, ranks)
         except BaseException:
-            normalizer.recover(carried)
+            self.normalizer.recover(carried)
             whole = [batch for batch in projected if not batch.layout.is_sharded]
             self._projector.follow(whole, self.limits, Ranks(), settle=True)
             raise
@@ -150,7 +148,7 @@ class Scaling:
 
     def retarget(self, carried: Batches, projected: Batches, limits: Limits) -> None:
         """The batches must be all that are tracked."""
-        self.edits.check_quickly(carried)  # Under a cap, the new factors depend on the old ones.
+        self.router.check(carried)  # Under a cap, the new factors depend on the old ones.
         self.repair_projected(projected, None)
         if limits.is_relative:  # A run that turns relative goes by its weights as they are.
             sigmas = self._tracker.sigmas()

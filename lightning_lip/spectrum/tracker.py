@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_lip import arguments, messages
 from lightning_lip.functional.convolution import Size
+from lightning_lip.functional.convolution_maps import measured_shape
 from lightning_lip.functional.layout import Shape
 from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.functional.power_iteration import Estimate
@@ -18,6 +19,7 @@ from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.batch import WeightBatch
 from lightning_lip.weights.coverage import CONV_MODES, Coverage
 from lightning_lip.weights.form import Form
+from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.input_sizes import InputSizes
 from lightning_lip.weights.maps import Maps
 from lightning_lip.weights.selection import plain_name
@@ -62,6 +64,12 @@ def _shape_of(weight: Weight) -> tuple[int, ...]:
     return (weight.count, *weight.matrix_shape) if weight.count > 1 else weight.matrix_shape
 
 
+def _operator_shapes(weight: Weight) -> list[Shape]:
+    """Under any settings. Format 1 kept whole images at every size."""
+    convolution = weight.convolution
+    return [convolution.matrix_shape, *(measured_shape(convolution, is_bounded=each) for each in (False, True))]
+
+
 def _padded(singles: Sequence[Estimate], batch: WeightBatch) -> Estimate:
     layout = batch.layout
     # A resumed run may use another `n_vectors`, so that blocks differ until each is next refreshed.
@@ -90,11 +98,6 @@ class Tracker:
         self._keeps_sketches = keeps_sketches
         self.sizes = InputSizes()
         self._measures_operators = arguments.one_of("conv", conv, CONV_MODES) == "operator"
-        if estimator.exact and self._measures_operators:
-            raise ValueError(
-                "`exact=True` cannot go with `conv='operator'`: a convolution's matrix is too large to decompose. "
-                "Raise `n_power_iterations` for a closer estimate, and use `audit` for a true bound."
-            )
         self.maps = Maps(self._measures_operators, self.reform)
         self.firsts = FirstSigmas()
         self._rows: dict[str, tuple[_Record, Row]] = {}
@@ -142,8 +145,8 @@ class Tracker:
         return {name: record.estimate.sigma[row] for name, (record, row) in self._rows.items()}
 
     def left_vectors(self) -> dict[str, Tensor]:
-        """Views of each weight's block, with vectors as columns. A weight has no more vectors than rows."""
-        blocks = {name: self.single(name).block for name in self._rows}
+        """Each weight's block, with vectors as columns. A weight has no more vectors than rows."""
+        blocks = {name: self.single(name).block.clone() for name in self._rows}
         return {name: block[..., : block.shape[-1], :].mT for name, block in blocks.items()}
 
     def watch(self, coverage: Coverage) -> list[Weight]:
@@ -155,7 +158,10 @@ class Tracker:
                 f"`exact=True` needs whole weights, but {arguments.listing(shards)} is sharded. Use the default "
                 "estimate, with more `n_power_iterations` if it must be closer."
             )
-        return self.sizes.watch(weights) if self._measures_operators else []
+        kernels = self.sizes.watch(weights) if self._measures_operators else []
+        for kernel in kernels:
+            kernel.is_bounded = self.estimator.exact
+        return kernels
 
     def release(self) -> None:
         """Take its hooks off the model."""
@@ -232,7 +238,7 @@ class Tracker:
         """Each estimate comes with its weight's input size, which is empty for a plain matrix."""
         estimates = {
             name: {
-                **{field: tensor.clone() for field, tensor in self.single(name).tensors().items()},
+                **self.single(name).clone().tensors(),
                 "input_size": list(self.sizes.applied.get(name, ())),
             }
             for name in self._rows
@@ -266,11 +272,20 @@ class Tracker:
         for weight in weights:
             if weight.name in self._rows and weight.is_ready:
                 saved, shape = _shape(self.single(weight.name)), _shape_of(weight)
-                if saved != shape:
+                if saved != shape and weight.is_operator and saved in _operator_shapes(weight):
+                    self._measure_anew(weight)
+                elif saved != shape:
                     raise ValueError(
                         f"The checkpoint's {owner} state has {weight.name!r} as a {saved} matrix, but the model "
                         f"has it as {shape}. Resume with the model and the `blocks` that saved it."
                     )
+
+    def _measure_anew(self, weight: Weight) -> None:
+        """The saved vectors are of another kind. The saved σ₁ stays, since it carries normalization's scale."""
+        sigma = self.single(weight.name).sigma
+        self.forget([weight.name])
+        (estimate,) = self.refresh(in_batches([weight]))
+        estimate.sigma.copy_(sigma)
 
 
 def synchronize_(estimates: Sequence[Estimate], ranks: Ranks) -> None:

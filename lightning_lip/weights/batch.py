@@ -2,21 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from lightning_lip.functional.convolution import ConvolutionMap
+from lightning_lip.functional.convolution_maps import FrequencyMap, ImageMap, iterated
 from lightning_lip.functional.layout import Layout
 from lightning_lip.functional.matrices import Matrices
 from lightning_lip.functional.numerics import working_dtype
 from lightning_lip.functional.power_iteration import Estimate
 from lightning_lip.functional.sketch import sketch_probe
-from lightning_lip.internals import of_torch
 from lightning_lip.weights.pieces import Piece
 from lightning_lip.weights.sharding import local
-from lightning_lip.weights.views import Views, memory_of
 from lightning_lip.weights.weight import Weight
 
 
@@ -36,19 +34,19 @@ class WeightBatch:
         self.layout = Layout([piece.slot for piece in pieces], working_dtype(dtype), device, pieces[0].is_sharded)
         self.rows = _spans(weight.count for weight in self.weights)
         self.size = self.rows[-1].stop
-        self._pieces = pieces
+        self.pieces = pieces
         self._spans = _spans(len(piece.weights) for piece in pieces)
         self._adapted = [(weight, rows) for weight, rows in zip(self.weights, self.rows, strict=True) if weight.adapter]
         self._parameters = None if any(weight.compute for weight in self.weights) else self._read()
-        self._may_keep_views = False
-        self._kept: Views | None = None
 
-    def keep_views(self) -> None:
-        """For a batch that is used at each step. Stacks of small weights already take few calls."""
-        layout = self.layout
-        is_plain = all(type(piece) is Piece for piece in self._pieces) and layout.is_on_cpu and not self._adapted
-        unfit = (w.compute or w.row_axis or w.is_operator or w.tensor.dtype != layout.dtype for w in self.weights)
-        self._may_keep_views = is_plain and not any(unfit)
+    @cached_property
+    def owners(self) -> tuple[str, ...]:
+        """The name of each matrix's weight."""
+        return tuple(weight.name for weight in self.weights for _ in range(weight.count))
+
+    def memory(self) -> list[object]:
+        """Equal for as long as views and addresses of the weights show their values."""
+        return [(tensor.data_ptr(), tensor.stride()) for tensor in self.tensors()]
 
     def flagged(self, flags: Sequence[object]) -> list[Weight]:
         """The weights of which some matrix has its flag set."""
@@ -83,20 +81,8 @@ class WeightBatch:
     def _by_piece(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         return map(tensors.__getitem__, self._spans)
 
-    def _views(self, gradients: Sequence[Tensor] = ()) -> Views | None:
-        if not self._may_keep_views or not all(gradient.is_contiguous() for gradient in gradients):
-            return None
-        tensors = self.tensors()
-        if self._kept is None or self._kept.memory != memory_of(tensors):
-            self._kept = None
-            if all(tensor.is_contiguous() for tensor in tensors):
-                self._kept = Views(tensors, self._matrices([each.detach() for each in tensors]), self.probe[0, 0])
-        return self._kept
-
     def matrices(self, adapter_shares: Tensor | None = None) -> Matrices:
         """`adapter_shares`, (L,), are trial factors on the adapters."""
-        if views := self._views():
-            return views.matrices
         if (low_rank := self._low_rank()) and adapter_shares is not None:
             low_rank = low_rank[0] * adapter_shares.view(-1, 1, 1), low_rank[1]
         return self._matrices(self.tensors())._replace(low_rank=low_rank)
@@ -125,7 +111,7 @@ class WeightBatch:
         return ((estimate.u[:, None] @ low_rank[0]) @ (low_rank[1] @ estimate.v[:, :, None])).flatten()
 
     def _matrices(self, tensors: list[Tensor]) -> Matrices:
-        parts = zip(self._pieces, self._by_piece(tensors), strict=True)
+        parts = zip(self.pieces, self._by_piece(tensors), strict=True)
         return Matrices([piece.linear_map(tensors) for piece, tensors in parts], self.layout)
 
     @cached_property
@@ -135,28 +121,22 @@ class WeightBatch:
         return sketch_probe(layout.rows, layout.dtype, layout.device).expand(self.size, 1, -1)
 
     def sketches(self) -> Tensor:
-        """Of the weights as they are now, (L, N). The next call may overwrite them."""
-        views = self._views()
-        return views.sketches() if views else self.matrices().left(self.probe)[:, 0]
+        """Of the weights as they are now, (L, N)."""
+        return self.matrices().left(self.probe)[:, 0]
 
     def multiply_(self, factors: Tensor, *, unseen: bool = False) -> None:
         """Scale each matrix by its own factor, (L,). With `unseen`, autograd does not learn of the change."""
         targets = [local(tensor).data for tensor in self.tensors()] if unseen else self.tensors()
-        if self._may_keep_views:  # The host may read the numbers, and under a cap most are 1.
-            moves = [factor != 1 for factor in factors.tolist()]
-            return of_torch.multiply_all_(list(compress(targets, moves)), list(compress(factors.unbind(), moves)))
-        parts = zip(self._pieces, self._by_piece(targets), self.layout.by_slot(factors), strict=True)
+        parts = zip(self.pieces, self._by_piece(targets), self.layout.by_slot(factors), strict=True)
         for piece, tensors, factor in parts:
             piece.multiply_(tensors, factor)
 
     def inner_products(self, others: list[Tensor]) -> Tensor:
         """⟨other, W⟩ for each matrix, (L,)."""
-        if views := self._views(others):
-            return views.inner_products(others)
         layout = self.layout
         products = torch.zeros(self.size, dtype=layout.dtype, device=layout.device)
         operands = self._by_piece(self.tensors()), self._by_piece(others), layout.by_slot(products)
-        for piece, tensors, other, out in zip(self._pieces, *operands, strict=True):
+        for piece, tensors, other, out in zip(self.pieces, *operands, strict=True):
             piece.inner_products(tensors, other, out)
         return layout.total_(products)
 
@@ -165,29 +145,29 @@ class WeightBatch:
         return estimate.u, estimate.v
 
     def add_sigma_gradient_(
-        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor, *, elementwise: bool
+        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor
     ) -> None:
-        """other ← (other + amount · uvᵀ) · factor, for each weight. `elementwise` rounds alike under every BLAS."""
+        """other ← (other + amount · uvᵀ) · factor, for each weight. It is elementwise, so that replicas round alike."""
         layout, (u, v) = self.layout, parts
-        if not elementwise and (views := self._views(others)):
-            return views.add_outer_(others, u, v, amounts, factors)
         operands = (
             layout.by_rows(u[:, None] * amounts.view(-1, 1, 1)),
             layout.by_columns(v[:, None]),
             layout.by_slot(factors),
         )
-        for piece, other, rows, columns, factor in zip(self._pieces, self._by_piece(others), *operands, strict=True):
+        for piece, other, rows, columns, factor in zip(self.pieces, self._by_piece(others), *operands, strict=True):
             piece.add_outer_(other, rows, columns, factor)
 
 
 class OperatorBatch(WeightBatch):
-    """One convolution as an operator. Its vectors are whole images, so sharing a batch would save nothing."""
+    """One convolution as an operator. Its vectors are images or kernels, so sharing a batch would save nothing."""
 
     def __init__(self, weight: Weight, tensor: Tensor) -> None:
         super().__init__([Piece([weight], tensor)], tensor.dtype, tensor.device)
+        self.layout.is_wide = False  # Each vector costs two convolutions.
         kernel = weight.known_form.kernel
         assert kernel is not None
         self._convolution, self._arranged = weight.convolution, kernel.arranged
+        self._images = None if weight.is_bounded else iterated(self._convolution)
 
     def _adapter_kernel(self) -> Tensor | None:
         """BA, which is small beside the images."""
@@ -199,7 +179,10 @@ class OperatorBatch(WeightBatch):
         kernel = self.tensors()[0].to(self.layout.dtype)
         if (added := self._adapter_kernel()) is not None:
             kernel = kernel + (added if adapter_shares is None else added * adapter_shares)
-        return Matrices([ConvolutionMap(self._convolution, self._arranged(kernel))], self.layout)
+        convolution, kernel = self._convolution, self._arranged(kernel)
+        if self._images:
+            return Matrices([ImageMap(convolution, self._images, kernel)], self.layout)
+        return Matrices([FrequencyMap(convolution, kernel, is_bounded=self.weights[0].is_bounded)], self.layout)
 
     def adapter_gains(self, estimate: Estimate) -> Tensor:
         if (added := self._adapter_kernel()) is None:
@@ -207,11 +190,12 @@ class OperatorBatch(WeightBatch):
         return (self.sigma_gradient(estimate)[0] * added).sum()[None]
 
     def sigma_gradient(self, estimate: Estimate) -> Sequence[Tensor]:
-        convolution = self._convolution
+        if not (convolution := self._images):
+            return [self._arranged(estimate.v.view(self._convolution.kernel_shape).clone())]
         images = estimate.v.unflatten(1, convolution.input_shape), estimate.u.unflatten(1, convolution.output_shape)
         return [self._arranged(convolution.kernel_gradient(*images))]
 
     def add_sigma_gradient_(
-        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor, *, elementwise: bool
+        self, others: list[Tensor], parts: Sequence[Tensor], amounts: Tensor, factors: Tensor
     ) -> None:
         others[0].addcmul_(parts[0], amounts).mul_(factors)

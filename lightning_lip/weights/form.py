@@ -87,12 +87,14 @@ class Form:
         rows, axes = self.row_axes(shape), range(len(shape))
         return [*(2 * a for a in axes), *(2 * a + 1 for a in rows), *(2 * a + 1 for a in axes if a not in rows)]
 
+    def unfolded(self, tensor: Tensor) -> Tensor:
+        """A view in that order."""
+        pairs = zip(self.parts(tensor.ndim), self.sizes(tensor.shape), strict=True)
+        return tensor.view([size for pair in pairs for size in pair]).permute(self.order(tensor.shape))
+
     def matrices(self, tensor: Tensor) -> Tensor:
         """(count, rows, columns), without the gain."""
-        shape = tensor.shape
-        pairs = zip(self.parts(len(shape)), self.sizes(shape), strict=True)
-        unflattened = tensor.view([size for pair in pairs for size in pair])
-        return unflattened.permute(self.order(shape)).reshape(self.count, *self.matrix_shape(shape))
+        return self.unfolded(tensor).reshape(self.count, *self.matrix_shape(tensor.shape))
 
     def with_blocks(self, name: str, shape: Sequence[int], blocks: int) -> "Form":
         if blocks == 1:

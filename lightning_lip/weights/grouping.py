@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from lightning_lip.functional.layout import is_wide
 from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.weights.batch import OperatorBatch, WeightBatch
 from lightning_lip.weights.pieces import Piece, Shard, Stack
@@ -69,24 +70,18 @@ def _by_size_class(members: Sequence[tuple[Weight, Tensor]]) -> Iterable[list[Pi
 def in_batches(weights: Iterable[Weight]) -> list[WeightBatch]:
     """Group the weights that are ready, in an order that is the same on every rank."""
     batches: list[WeightBatch] = []
-    kinds: dict[tuple[torch.dtype, torch.device, bool], list[tuple[Weight, Tensor]]] = {}
+    kinds: dict[tuple[torch.dtype, torch.device, bool, bool], list[tuple[Weight, Tensor]]] = {}
     for weight in weights:
         if weight.is_ready:
             tensor = weight.tensor
             if not weight.is_operator:
-                kinds.setdefault((tensor.dtype, tensor.device, is_sharded(tensor)), []).append((weight, tensor))
+                kind = tensor.dtype, tensor.device, is_sharded(tensor), is_wide(weight.matrix_shape)
+                kinds.setdefault(kind, []).append((weight, tensor))
             else:
                 batches.append(OperatorBatch(weight, tensor))
-    for (dtype, device, are_shards), members in kinds.items():
+    for (dtype, device, are_shards, _), members in kinds.items():
         runs = _by_size_class(members) if are_shards else _packed(_as_pieces(members))
         batches += [WeightBatch(run, dtype, device) for run in runs]
-    return batches
-
-
-def in_lasting_batches(weights: Iterable[Weight]) -> list[WeightBatch]:
-    batches = in_batches(weights)
-    for batch in batches:
-        batch.keep_views()
     return batches
 
 

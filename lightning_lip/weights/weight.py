@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lightning_lip.functional.convolution import Convolution, Size
+from lightning_lip.functional.convolution_maps import measured_shape
 from lightning_lip.internals import of_torch
 from lightning_lip.weights.adapters import Adapter
 from lightning_lip.weights.form import Form
@@ -50,6 +51,7 @@ class Weight:
         self.pinned: Tensor | None = parameter if is_sharded(parameter) else None
         # Set if convolutions are measured as operators. It gains the weight's name once the size is known.
         self.input_sizes: dict[str, Size] | None = None
+        self.is_bounded = False  # Whether that operator is measured by an upper bound.
 
     @property
     def layer(self) -> nn.Module:
@@ -102,6 +104,7 @@ class Weight:
     def take_after(self, other: "Weight", module: nn.Module) -> None:
         """Be measured as the weight of which this one, in `module`, is a copy."""
         self.input_sizes, self._form, self.watched = other.input_sizes, other.form, other.watched
+        self.is_bounded = other.is_bounded
         self.adapter = other.adapter and Adapter(module.get_submodule(other.adapter.path), other.adapter.path)
 
     @property
@@ -143,7 +146,10 @@ class Weight:
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        return self.convolution.matrix_shape if self.is_operator else self.known_form.matrix_shape(self.tensor.shape)
+        """As the estimator sees it."""
+        if self.is_operator:
+            return measured_shape(self.convolution, is_bounded=self.is_bounded)
+        return self.known_form.matrix_shape(self.tensor.shape)
 
 
 @contextmanager

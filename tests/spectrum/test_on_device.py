@@ -8,7 +8,7 @@ import torch
 
 from lightning_lip import SpectralNormalization
 from lightning_lip.constraints.constraint import Occasion, Scope
-from lightning_lip.spectrum import edit_watch, scaling
+from lightning_lip.spectrum.backends import general
 from tests.callbacks.cases import ESTIMATED
 from tests.callbacks.test_edits import edit
 from tests.helpers import (
@@ -27,8 +27,7 @@ from tests.helpers import (
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        for module in (scaling, edit_watch):
-            monkeypatch.setattr(module, "reads_freely", lambda batch: False)
+        monkeypatch.setattr(general, "reads_freely", lambda batch: False)
 
     return switch
 
