@@ -17,7 +17,9 @@ OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
 def install(session: nox.Session, extras: str) -> None:
-    session.install(TORCH, "--editable", f".[{extras}]")
+    # Few of the installed modules are ever imported, so each is compiled, and cached, only when it is.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.install("--no-compile", TORCH, "--editable", f".[{extras}]")
 
 
 @nox.session
@@ -65,7 +67,8 @@ def benchmarks(session: nox.Session) -> None:
 def package(session: nox.Session) -> None:
     """Run the README's first example outside the checkout, from a wheel and from a git URL. Needs git."""
     example = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(encoding="utf-8"), re.DOTALL)[0]
-    session.install(TORCH, "build")
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.install("--no-compile", TORCH, "build")
     with tempfile.TemporaryDirectory() as directory:
         scratch = Path(directory)
         session.run("python", "-m", "build", "--outdir", directory, silent=True)
@@ -76,6 +79,6 @@ def package(session: nox.Session) -> None:
             session.run(*git, *command, external=True, silent=True)
         with session.chdir(scratch):
             for source in (str(next(scratch.glob("*.whl"))), f"git+{repository.as_uri()}"):
-                session.install(source)
+                session.install("--no-compile", source)
                 session.run("python", "-c", example, env=OFFLINE, silent=True)
                 session.run("python", "-m", "pip", "uninstall", "--yes", "lightning-lip", silent=True)

@@ -1,13 +1,21 @@
+import gc
 import os
 from unittest.mock import patch
 
 import pytest
 import torch
 
+if not torch.cuda.is_available():  # Triton reads this when it is imported, which Lightning's own import does.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from tests.callbacks.cases import CASES
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", MPLBACKEND="Agg")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all that was imported, which takes half a second.
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,9 @@ class SpectralNormalization(ConstraintCallback):
     @property
     def u(self) -> dict[str, Tensor]:
         """Each weight's left vectors, as the columns of an (outputs, vectors) tensor."""
-        return self._tracker.left_vectors()
+        vectors = self._tracker.left_vectors()
+        is_overwritten = self._settings().get("backend") == "triton"
+        return {name: u.clone() for name, u in vectors.items()} if is_overwritten else vectors
 
     @override
     def _check_model(self, module: nn.Module) -> None:

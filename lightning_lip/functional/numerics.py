@@ -44,7 +44,9 @@ def _leaving_modes(device: torch.device) -> Iterator[None]:
 def unit(vectors: Tensor) -> tuple[Tensor, Tensor]:
     """Split vectors on the last axis into direction and length. A zero or non-finite vector has direction 0."""
     length = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-    return (vectors / length).nan_to_num_(0.0, 0.0, 0.0), length
+    direction = vectors / length
+    (torch.view_as_real(direction) if direction.is_complex() else direction).nan_to_num_(0.0, 0.0, 0.0)
+    return direction, length
 
 
 def magnitude(matrices: Tensor) -> Tensor:

@@ -77,6 +77,7 @@ def spectral_norm(weight: Tensor, *, exact: bool = False) -> Tensor:
         exact: Compute σ₁ directly.
 
     Example:
+        >>> import torch
         >>> round(spectral_norm(torch.tensor([[3.0, 0.0], [0.0, -4.0]])).item(), 4)
         4.0
     """
@@ -97,6 +98,7 @@ def spectral_penalty(weights: Iterable[Tensor], *, exact: bool = False) -> Tenso
     """Σ σ₁(W)² over the weights (Yoshida and Miyato, 2017), each σ₁ from `spectral_norm`.
 
     Example:
+        >>> import torch
         >>> round(spectral_penalty([2 * torch.eye(3), torch.ones(1, 9)]).item(), 4)
         13.0
     """

@@ -113,7 +113,11 @@ class Normalizer:
         """s ← σ₁(R) / target, and W ← R / s. With `settle`, σ₁ is iterated until it stops moving."""
         # With no rank to wait for, each batch is divided while it is in the cache.
         for group in [batches] if ranks.are_many else [[batch] for batch in batches]:
-            synchronize_(self.tracker.refresh(group, settle=settle), ranks)
+            # Shards share their products, so each rank already has the momentum, to rounding.
+            estimates = zip(group, self.tracker.refresh(group, settle=settle), strict=True)
+            synchronize_(
+                [e._replace(momentum=e.momentum[:0]) if b.layout.is_sharded else e for b, e in estimates], ranks
+            )
             self.divide(group)
 
     @torch.no_grad()

@@ -145,8 +145,8 @@ class Tracker:
         return {name: record.estimate.sigma[row] for name, (record, row) in self._rows.items()}
 
     def left_vectors(self) -> dict[str, Tensor]:
-        """Each weight's block, with vectors as columns. A weight has no more vectors than rows."""
-        blocks = {name: self.single(name).block.clone() for name in self._rows}
+        """Views of each weight's block, with vectors as columns. A weight has no more vectors than rows."""
+        blocks = {name: self.single(name).block for name in self._rows}
         return {name: block[..., : block.shape[-1], :].mT for name, block in blocks.items()}
 
     def watch(self, coverage: Coverage) -> list[Weight]:

@@ -3,32 +3,36 @@
 import argparse
 import logging
 import platform
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
-from recipes.benchmarks import bounds, memory, speed, tightness, traffic
-from recipes.benchmarks.contenders import SVD, TORCHLIP, ours, torchs
+from recipes.benchmarks import bounds, memory, operators, speed, tightness, traffic
+from recipes.benchmarks.contenders import SVD, TORCHLIP, ours, ours_at, torchs
 from recipes.benchmarks.models import EXPERTS, FULL_SIZE, GROWTH, PENALIZED, WORKLOADS
 from recipes.tables import print_table
 
-FAST = {"Ours": ours(), "Ours, 1 vector": ours(n_vectors=1), "torch, 5 iterations": torchs(5)}
+OURS = {"Ours": ours(), **({"Ours, Triton": ours(backend="triton")} if torch.cuda.is_available() else {})}
+FAST = {**OURS, "Ours, 1 vector": ours(n_vectors=1), "torch, 5 iterations": torchs(5)}
 # Raced apart, since their long steps would leave the others few rounds.
 SLOW = {"Ours, exact": ours(exact=True), "An SVD of each weight": SVD, "deel-torchlip": TORCHLIP}
-TRAINED = {"torch": torchs(), **FAST, "Ours, 16 vectors": ours(n_vectors=16), "Ours, exact": ours(exact=True)}
+TRAINED = {"torch": torchs(), **FAST, "Ours, 8 vectors": ours(n_vectors=8), "Ours, exact": ours(exact=True)}
 
 TABLES: dict[str, Callable[[argparse.Namespace], Iterator[list[str]]]] = {
-    "speed": lambda options: speed.beside_torch(WORKLOADS, FAST, options.seconds),
+    "speed": lambda options: speed.beside_torch(WORKLOADS, {**FAST, **options.others}, options.seconds),
     "exact": lambda options: speed.beside_torch(WORKLOADS, SLOW, options.seconds),
     "experts": lambda options: speed.stacked(EXPERTS, options.seconds),
-    "profile": lambda options: speed.profile(WORKLOADS, steps=30),
+    "profile": lambda options: speed.profile(WORKLOADS, OURS, steps=30),
     "penalty": lambda options: speed.gradient_penalty(PENALIZED, options.seconds),
     "monitor": lambda options: speed.monitor(FULL_SIZE, steps=150),
     "memory": lambda options: memory.peaks(WORKLOADS),
     "scaling": lambda options: memory.scaling(GROWTH, options.seconds),
     "traffic": lambda options: traffic.rows({name: WORKLOADS[name] for name in ("SN-GAN critic", "ResNet-50")}),
     "convolutions": lambda options: bounds.convolutions(),
+    "operators": lambda options: operators.rows(operators.KERNELS, steps=60),
     "stacks": lambda options: bounds.stacks(),
     "audits": lambda options: bounds.audits(),
     "tightness": lambda options: tightness.rows(TRAINED, options.seeds),
@@ -40,6 +44,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all")
     parser.add_argument("--seconds", type=float, default=20.0, help="length of each race")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each training task")
+    parser.add_argument("--against", metavar="COMMIT", help="also race this commit's default in `speed`")
     options = parser.parse_args()
     if unknown := [name for name in options.tables if name not in TABLES]:
         parser.error(f"no table is named {unknown[0]!r}; choose among {', '.join(TABLES)}")
@@ -47,8 +52,10 @@ def main() -> None:
     warnings.simplefilter("ignore")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
-    for name in options.tables or TABLES:
-        print_table(name, TABLES[name](options))
+    with tempfile.TemporaryDirectory() as scratch:
+        options.others = {options.against: ours_at(options.against, Path(scratch))} if options.against else {}
+        for name in options.tables or TABLES:
+            print_table(name, TABLES[name](options))
 
 
 if __name__ == "__main__":

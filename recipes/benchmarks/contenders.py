@@ -1,6 +1,12 @@
 """The ways of controlling a network that the benchmarks compare."""
 
+import importlib
+import io
+import subprocess
+import sys
+import tarfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +27,20 @@ class Contender(NamedTuple):
 
 def ours(**options: Any) -> Contender:
     return Contender(callbacks=lambda: [SpectralNormalization(**options)])
+
+
+def ours_at(commit: str, scratch: Path) -> Contender:
+    """The default of another commit, under another package name so that both can run in one process."""
+    archive = subprocess.run(["git", "archive", commit, "lightning_lip"], stdout=subprocess.PIPE, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        for member in files:
+            if source := files.extractfile(member):
+                path = scratch / member.name.replace("lightning_lip", "earlier_lip")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(source.read().replace(b"lightning_lip", b"earlier_lip"))
+    sys.path.append(str(scratch))
+    earlier = importlib.import_module("earlier_lip")
+    return Contender(callbacks=lambda: [earlier.SpectralNormalization()])
 
 
 def torchs(n_power_iterations: int = 1) -> Contender:

@@ -1,10 +1,10 @@
 """The time that each component adds to a training step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
-from statistics import geometric_mean
+from itertools import product
+from statistics import geometric_mean, median
 from typing import Any
 from unittest.mock import patch
 
@@ -14,10 +14,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_lip import GradientPenalty, LipschitzMixin, LipschitzMonitor
-from lightning_lip.engine.stepping import Stepping
-from lightning_lip.functional.matrices import Matrices
-from lightning_lip.spectrum.normalizer import Normalizer
-from lightning_lip.weights.batch import WeightBatch
+from lightning_lip.spectrum.backends.router import Router
 from recipes.benchmarks.contenders import PLAIN, Contender, ours, torchs
 from recipes.benchmarks.models import Workload
 from recipes.benchmarks.timing import Entrant, Regression, Samples, clock, race
@@ -83,17 +80,12 @@ def gradient_penalty(workloads: Workloads, seconds: float) -> Iterator[list[str]
 def _call_times(entrant: Entrant, methods: Mapping[str, tuple[type, str]], steps: int) -> dict[str, list[float]]:
     """Fit, and give the milliseconds of each call of each method. Under "fit" is the whole."""
     times: dict[str, list[float]] = defaultdict(list)
-    running: list[str] = []
 
     def timed(label: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            running.append(label)
             start = clock()
             result = method(*args, **kwargs)
-            elapsed = 1e3 * (clock() - start)
-            running.pop()
-            if "measuring" not in running:  # Its products belong to it alone.
-                times[label].append(elapsed)
+            times[label].append(1e3 * (clock() - start))
             return result
 
         return call
@@ -116,23 +108,36 @@ def monitor(workloads: Workloads, steps: int) -> Iterator[list[str]]:
         yield [name, shape, f"{(whole - watching) / steps:.0f}", spread(times["reading"], 0), f"{watching / whole:.1%}"]
 
 
-_PASSES = {
-    "⟨G, W⟩": (WeightBatch, "inner_products"),
-    "G += uvᵀ, G /= s": (WeightBatch, "add_sigma_gradient_"),
-    "W·s, W/s": (WeightBatch, "multiply_"),
-    "uᵀW": (Matrices, "left"),
-    "Wv": (Matrices, "right"),
-}
-_STAGES = {name: (Normalizer, name) for name in ("correct_gradients", "restore_raw", "normalize")}
+# Each stage of a step, and how often it reads or writes as many bytes as the weights hold.
+_STAGES = {"check": 1, "correct_gradients": 4, "restore_raw": 2, "normalize": 4}
 
 
-def profile(workloads: Workloads, steps: int) -> Iterator[list[str]]:
-    yield ["Model", "Vectors", *_PASSES, "Small operations", "Measuring, on top"]
-    for name, workload in workloads.items():
-        for vectors in (8, 1):
-            # The start of a fit iterates until settled. A fit of one step has that alone, and is subtracted.
-            run = partial(_call_times, methods={**_PASSES, **_STAGES, "measuring": (Stepping, "start_batch")})
-            short, long = (run(Entrant(workload, ours(n_vectors=vectors)), steps=n) for n in (1, steps + 1))
-            totals = {label: sum(times[len(short[label]) :]) for label, times in long.items()}
-            *shares, on_top = (totals[label] / sum(totals[s] for s in _STAGES) for label in (*_PASSES, "measuring"))
-            yield [name, str(vectors), *(f"{share:.0%}" for share in (*shares, 1 - sum(shares), on_top))]
+def _copy_milliseconds(tensors: Sequence[Tensor]) -> float:
+    """For each byte read or written, by a copy of one tensor as large as all of these."""
+    source = torch.cat([tensor.detach().flatten() for tensor in tensors])
+    source = source.cuda() if torch.cuda.is_available() else source
+    target, times = source.clone(), []
+    for _ in range(20):
+        start = clock()
+        target.copy_(source)
+        times.append(1e3 * (clock() - start))
+    return median(times) / (2 * source.nbytes)
+
+
+def profile(workloads: Workloads, contenders: Mapping[str, Contender], steps: int) -> Iterator[list[str]]:
+    yield [
+        "Model",
+        "Back end",
+        "Measuring",
+        "Correcting G",
+        "W ← s·W",
+        "σ₁, and W ← R/s",
+        "Share of a copy's bandwidth",
+    ]
+    for (name, workload), (label, contender) in product(workloads.items(), contenders.items()):
+        entrant = Entrant(workload, contender)
+        times = _call_times(entrant, {stage: (Router, stage) for stage in _STAGES}, steps)
+        stages = [median(times[stage][-(steps // 2) :]) for stage in _STAGES]
+        weights = [parameter for parameter in entrant.module.parameters() if parameter.ndim > 1]
+        least = sum(_STAGES.values()) * sum(weight.nbytes for weight in weights) * _copy_milliseconds(weights)
+        yield [name, label, *(f"{each / sum(stages):.0%}" for each in (*stages, least))]

@@ -159,8 +159,6 @@ def test_the_metric_without_inputs_waits_for_a_forward_pass_and_its_hooks_end_wi
 
 
 def test_what_is_refused():
-    with pytest.raises(ValueError, match="`exact=True` cannot go with `conv='operator'`"):
-        SpectralNormalization(conv="operator", exact=True)
     tied, bypassed = Pooled(), Pooled()
     tied.net.append(nn.Conv1d(1, 1, 7, 2, 3))[2].weight = tied.net[0].weight
     bypassed.forward = lambda x: torch.conv1d(x, bypassed.net[0].weight).mean(2, keepdim=True)

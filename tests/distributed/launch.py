@@ -1,5 +1,6 @@
 """Starting real ranks on loopback, and reading back what each one saved."""
 
+import gc
 import os
 import signal
 import socket
@@ -90,6 +91,7 @@ def save(name, value):
 
 
 def run_scenarios(namespace):
+    gc.freeze()
     for name in sys.argv[2:]:
         namespace[name](int(sys.argv[1]))
     if dist.is_initialized():

@@ -57,13 +57,14 @@ class Diverse(Model):
         save(self.name, {"weights": self.state_dict(), "states": states, "u": self.metric.u})
 
 
-def identical(ranks, strategy="ddp"):
+def identical(ranks):
     for manual in (False, True):
-        trainer(ranks, strategy=strategy).fit(Diverse(f"identical_{manual}", manual))
+        trainer(ranks).fit(Diverse(f"identical_{manual}", manual))
 
 
 def spawned(ranks):
-    identical(ranks, "ddp_spawn")
+    """Each fit starts its ranks anew, so two ranks optimize automatically, and three by hand."""
+    trainer(ranks, strategy="ddp_spawn").fit(Diverse("spawned", manual=ranks == 3))
 
 
 def disturbed(ranks):
@@ -80,6 +81,21 @@ def disturbed(ranks):
                     model.normalization._tracker.latest(batch).v.mul_(1.001)
 
         trainer(ranks, AtBatch(4, disturb)).fit(Diverse(f"disturbed_{rank}", batches=5))
+
+
+def fused(ranks):
+    """One rank's vectors are disturbed, and it is the first rank's that count."""
+
+    def disturb(fitter, _):
+        if fitter.global_rank == 1:
+            for batch in (scope := callback._engine.constraint.scope).batches(scope.weights):
+                for tensor in callback._tracker.latest(batch)[1:3]:
+                    tensor.mul_(1.01)
+
+    for backend in ("triton", "torch"):
+        callback, model = SpectralNormalization(backend=backend), Model(net=mlp(12, 10, 1), shape=(12,), batches=2)
+        trainer(ranks, AtBatch(1, disturb), callback).fit(model)
+        save(backend, {"weights": model.state_dict(), "estimates": callback.state_dict()["estimates"]})
 
 
 def equal(ranks):

@@ -1,5 +1,6 @@
 """Real ranks under DDP. The scenarios are in `replicated.py`."""
 
+import importlib.util
 import signal
 
 import pytest
@@ -13,11 +14,15 @@ from tests import wandb_files
 from tests.distributed.launch import Job, assert_identical, describe, free_port, run_together
 from tests.distributed.models import CONSTRAINTS, SET_UPS, Model, assert_edits_were_undone, train, trainer
 
+HAS_TRITON = importlib.util.find_spec("triton") is not None and not torch.cuda.is_available()  # Its interpreter.
+
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     scenarios = ["identical", "equal", "disturbed", "interpolation", "traffic", "sizes", "everyday"]
-    return Job("replicated", 2, [*scenarios, "one_logger", "edited"], tmp_path_factory.mktemp("two"))
+    return Job(
+        "replicated", 2, [*scenarios, "one_logger", "edited", *["fused"] * HAS_TRITON], tmp_path_factory.mktemp("two")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +44,7 @@ def test_replicas_are_bit_identical_after_200_steps(job, manual):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_so_they_are_under_ddp_spawn(ranks, tmp_path):
-    job = Job("replicated", ranks, ["spawned"], tmp_path, spawns=True)
-    assert_identical(job["identical_False"])
-    assert_identical(job["identical_True"])
+    assert_identical(Job("replicated", ranks, ["spawned"], tmp_path, spawns=True)["spawned"])
 
 
 @pytest.mark.parametrize("name", SET_UPS)
@@ -53,6 +56,12 @@ def test_equals_one_process_on_the_whole_batch(job, name):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_one_ranks_disturbed_vectors_do_not_part_the_replicas(two, rank):
     assert_identical(two[f"disturbed_{rank}"])
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton's interpreter")
+def test_nor_do_they_under_the_triton_back_end(two):
+    assert_identical([each["weights"] for each in two["triton"]])
+    torch.testing.assert_close(two["triton"], two["torch"], rtol=0, atol=1e-5)
 
 
 def test_ranks_that_are_seeded_alike_draw_their_own_interpolation_points(two):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recipes.benchmarks import memory, speed, tightness
+from recipes.benchmarks import memory, operators, speed, tightness
 from recipes.benchmarks.contenders import PLAIN, SVD, ours, torchs
 from recipes.benchmarks.models import experts, square_layers
 
@@ -16,7 +16,8 @@ TINY = {"tiny": square_layers(2, 16)}
         (lambda: speed.gradient_penalty(TINY, seconds=0), 2),
         (lambda: speed.stacked({"tiny": experts(3, 8)}, seconds=0), 2),
         (lambda: speed.monitor(TINY, steps=50), 2),
-        (lambda: speed.profile(TINY, steps=2), 3),
+        (lambda: speed.profile(TINY, {"ours": ours()}, steps=2), 2),
+        (lambda: operators.rows({"tiny": ({"kernel_size": 1}, 2)}, steps=2), 2),
         (lambda: memory.peaks(TINY), 2),
     ],
 )
@@ -32,4 +33,4 @@ def test_the_peak_counts_weights_gradients_and_adams_moments():
 
 def test_the_default_is_tighter_than_torchs_on_real_digits():
     default, theirs = (tightness.measure(contender, seed=0, steps=300)[0] for contender in (ours(), torchs()))
-    assert 1 <= default <= 1.02 < 1.1 < theirs
+    assert 1 <= default <= 1.005 < 1.1 < theirs

@@ -9,6 +9,7 @@ import torch
 from lightning_lip import SpectralNormalization
 from lightning_lip.constraints.constraint import Occasion, Scope
 from lightning_lip.spectrum.backends import general
+from lightning_lip.spectrum.backends.host import HostBackend
 from tests.callbacks.cases import ESTIMATED
 from tests.callbacks.test_edits import edit
 from tests.helpers import (
@@ -32,7 +33,8 @@ def as_on_a_gpu(monkeypatch):
     return switch
 
 
-def test_without_edits_it_trains_as_the_cpus_path_does(as_on_a_gpu):
+def test_without_edits_it_trains_as_the_cpus_general_path_does(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(HostBackend, "covers", lambda *_: False)
     model, reference = Regressor(), Regressor()
     ESTIMATED.fit(reference)
     as_on_a_gpu()

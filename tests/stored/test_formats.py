@@ -19,7 +19,7 @@ from lightning_lip import (
 )
 from tests.adapted import with_lora
 from tests.custom_layers import mixed_network
-from tests.helpers import Regressor, make_loader, make_trainer, svd_sigmas
+from tests.helpers import Regressor, dense_norm, make_loader, make_trainer, svd_sigmas
 
 
 class Everything(LipschitzMixin, Regressor):
@@ -124,3 +124,25 @@ def test_objects_that_were_pickled_whole_keep_their_state_and_train_on():
     assert torch.linalg.matrix_norm(model.net[2].weight, 2).item() == pytest.approx(0.8, rel=0.01)
     assert model.net[4].weight.abs().max() <= 0.3
     assert trainer.callback_metrics["lipschitz/upper_bound"] > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": True}], ids=str)
+def test_whole_images_from_format_1_give_way_to_compact_state_and_the_scale_stays(options):
+    """It was trained for an epoch with these two callbacks, and `n_vectors=2`."""
+    checkpoint = Path(__file__).with_name("format_1_images.ckpt")
+    constraint, monitor = SpectralNormalization(0.1, conv="operator", **options), LipschitzMonitor(conv="operator")
+    model, stored = Regressor(nn.Conv1d(1, 1, 5, padding=2)), torch.load(checkpoint)
+    make_trainer(constraint, monitor, max_epochs=1).fit(model, make_loader((1, 1030), (1, 1030)), ckpt_path=checkpoint)
+    before, after = (
+        state["estimates"]["net.weight"]
+        for state in (stored["callbacks"][constraint.state_key], constraint.state_dict())
+    )
+    raw = stored["state_dict"]["net.weight"] * before["sigma"]
+    torch.testing.assert_close(model.net.weight * after["sigma"], raw)
+    assert (before["v"].numel(), after["v"].numel()) == (1030, 5)
+
+    trainer = make_trainer(constraint, monitor)
+    trainer.fit(model, make_loader((1, 1030), (1, 1030)), ckpt_path=checkpoint)
+    assert dense_norm(model.net, (1, 1030)) == pytest.approx(0.1, rel=0.01)
+    assert trainer.callback_metrics["lipschitz/sigma_max"] == pytest.approx(0.1, rel=0.01)
+    assert len(monitor.history.steps) > len(stored["callbacks"][monitor.state_key]["history"]["steps"]) > 0

@@ -12,6 +12,7 @@ from lightning_lip.spectrum.limits import Limits
 from lightning_lip.spectrum.normalizer import Normalizer
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker
+from lightning_lip.weights import grouping
 from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.weight import all_weights
 from tests.helpers import AtBatch, Regressor, make_loader, make_trainer, mlp
@@ -22,8 +23,10 @@ def as_matrix(weight, tensor=None):
 
 
 @pytest.fixture
-def batch():
+def batch(monkeypatch):
     """Stacked, banded and plain pieces, in three memory layouts, padded into one batch."""
+    monkeypatch.setattr(grouping, "is_wide", lambda shape: True)
+    monkeypatch.setattr(grouping, "_MAX_PADDING", 2**14)
     layers = [nn.Linear(12, 9) for _ in range(3)] + [nn.ConvTranspose2d(3, 5, 2) for _ in range(3)]
     layers += [nn.Linear(520, 256), nn.Linear(520, 256), nn.Linear(7, 1), nn.Conv2d(6, 20, 3)]
     model = nn.Sequential(*layers).double()
