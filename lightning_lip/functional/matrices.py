@@ -42,6 +42,10 @@ class Dense:
     def right(self, vectors: Tensor, out: Tensor) -> None:
         torch.mm(vectors, self.entries.mT, out=out)
 
+    def times(self, columns: Tensor, out: Tensor) -> None:
+        """The same with the vectors as columns, into contiguous memory."""
+        torch.mm(self.entries, columns, out=out)
+
     def frobenius_norms(self) -> Tensor:
         return torch.stack([torch.linalg.vector_norm(matrix) for matrix in self.singles()])
 
@@ -62,21 +66,22 @@ class Stacked(Dense):
 class Banded(Dense):
     """One matrix in equal bands of rows, (bands, m / bands, n).
 
-    A CPU's BLAS shares such thin products poorly among its threads, but gives each a band of a batch.
+    A CPU's BLAS shares a thin product Wv poorly among its threads, but gives each a band of a batch.
     """
 
     def singles(self) -> Sequence[Tensor]:
         return [self.entries.flatten(0, 1)]
 
-    def _by_band(self, vectors: Tensor) -> Tensor:
-        return vectors.view(vectors.shape[0], *self.entries.shape[:2]).transpose(0, 1)
-
     def left(self, vectors: Tensor, out: Tensor) -> None:
-        torch.sum(torch.bmm(self._by_band(vectors), self.entries), dim=0, out=out)
+        torch.mm(vectors, self.entries.flatten(0, 1), out=out)
 
     def right(self, vectors: Tensor, out: Tensor) -> None:
-        # With the matrix first, more vectors cost little more time.
-        out.copy_(torch.bmm(self.entries, vectors.mT.expand(self.entries.shape[0], -1, -1)).flatten(0, 1).mT)
+        by_band = out.view(len(out), *self.entries.shape[:2]).transpose(0, 1)
+        by_band.copy_(torch.bmm(vectors.expand(len(self.entries), -1, -1), self.entries.mT))
+
+    def times(self, columns: Tensor, out: Tensor) -> None:
+        bands, rows, _ = self.entries.shape
+        torch.bmm(self.entries, columns.expand(bands, -1, -1), out=out.view(bands, rows, -1))
 
 
 def dense(matrix: Tensor) -> Dense:
@@ -148,6 +153,10 @@ class Matrices(NamedTuple):
     def right(self, vectors: Tensor) -> Tensor:
         """Wv for each row v of `vectors`: (L, k, N) to (L, k, M)."""
         layout = self.layout
+        if layout.is_on_cpu and not (layout.is_sharded or self.low_rank):
+            singles = [matrix for matrix in self.maps if isinstance(matrix, Dense) and type(matrix) is not Stacked]
+            if len(singles) == len(layout.shapes):
+                return self._times(singles, vectors.mT).mT
         result = vectors.new_zeros(*vectors.shape[:2], layout.rows)
         operands = zip(self.maps, layout.by_columns(vectors), layout.by_rows(result), strict=True)
         for matrix, source, out in reversed(list(operands)):  # `left` has just left the last ones in the cache.
@@ -155,6 +164,15 @@ class Matrices(NamedTuple):
                 matrix.right(source, out)
         layout.total_(result)
         return result.baddbmm_(vectors @ self.low_rank[1].mT, self.low_rank[0].mT) if self.low_rank else result
+
+    def _times(self, singles: Sequence[Dense], columns: Tensor) -> Tensor:
+        """With the matrix first, a CPU's BLAS takes little longer for 16 vectors than for 8."""
+        layout = self.layout
+        result = columns.new_zeros(len(singles), layout.rows, columns.shape[2])
+        operands = zip(singles, layout.shapes, columns.unbind(), result.unbind(), strict=True)
+        for matrix, (m, n), source, out in reversed(list(operands)):
+            matrix.times(source if n == layout.columns else source[:n], out if m == layout.rows else out[:m])
+        return result
 
     def frobenius_norms(self) -> Tensor:
         """(L,)."""

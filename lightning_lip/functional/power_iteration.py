@@ -4,23 +4,18 @@ Shapes: L matrices, padded to M rows and N columns, with k vectors for each. Vec
 `iterate` costs two passes over each matrix, and off the CPU it reads no value back to the host.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_lip.functional.host_step import Fields, step_on_host
 from lightning_lip.functional.layout import Layout
 from lightning_lip.functional.matrices import Matrices
 from lightning_lip.functional.numerics import magnitude, unit, widest
-from lightning_lip.functional.sketch import lengths
+from lightning_lip.functional.safeguards import SHIFT, SMALLEST_PIVOT, damping_of, trace_of
 
 DEFAULT_VECTORS = 8
-
-# Iterating with WWᵀ + SHIFT·σ₁² keeps the block's rank full when W's is not.
-SHIFT = 1e-3
-# Squares of the products stay well within float32 while σ₁² is within this factor of 1.
-_SAFE_SQUARE = 1e12
 
 # `converge` stops once a round of iterations moves no estimate by more than the tolerance.
 _ROUND = 4
@@ -46,19 +41,6 @@ class Estimate(NamedTuple):
         return Estimate(**{field: tensor.clone() for field, tensor in self.tensors().items()})
 
 
-_Fields = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]  # An estimate without its sketch.
-
-
-def trace_of(dtype: torch.dtype) -> float:
-    """The share of every direction that each iteration adds, so that no past weight can blind the vectors."""
-    return float(torch.finfo(dtype).eps ** 0.75)
-
-
-def damping_of(dtype: torch.dtype) -> float:
-    """A Gram matrix whose diagonal is this much larger has a Cholesky factor, even when rows coincide."""
-    return float(torch.finfo(dtype).eps ** 0.7)
-
-
 def _revive(block: Tensor, layout: Layout) -> Tensor:
     return block.nan_to_num(0.0, 0.0, 0.0).add_(layout.probe(block.shape[1]), alpha=trace_of(block.dtype))
 
@@ -67,20 +49,11 @@ def orthonormalizer(block: Tensor) -> Tensor:
     """The lower-triangular T for which T @ block has orthonormal rows (Cholesky QR)."""
     wide = widest(block)
     gram = torch.bmm(wide, wide.mT)
-    gram.diagonal(dim1=1, dim2=2).mul_(1 + damping_of(gram.dtype)).clamp_min_(1e-36)  # Some rows are padding.
+    gram.diagonal(dim1=1, dim2=2).mul_(1 + damping_of(gram.dtype)).clamp_min_(SMALLEST_PIVOT)
     factor = torch.linalg.cholesky_ex(gram).L
     identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
     inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
     return inverse.to(block.dtype)
-
-
-def _top_direction(gram: Tensor) -> Tensor:
-    for _ in range(3):
-        gram = gram / torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True)
-        for _ in range(4):
-            gram = torch.bmm(gram, gram)
-    strongest_row = gram.diagonal(dim1=1, dim2=2).real.argmax(dim=1)
-    return gram.gather(1, strongest_row.view(-1, 1, 1).expand(-1, 1, gram.shape[2]))
 
 
 def top_eigenvector(gram: Tensor) -> Tensor:
@@ -89,7 +62,12 @@ def top_eigenvector(gram: Tensor) -> Tensor:
     Twelve squarings give its eigenvalue to 1e-4 whatever the gap, without the wait for the host
     that `eigh` needs.
     """
-    return unit(_top_direction(gram))[0]
+    for _ in range(3):
+        gram = gram / torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True)
+        for _ in range(4):
+            gram = torch.bmm(gram, gram)
+    strongest_row = gram.diagonal(dim1=1, dim2=2).real.argmax(dim=1)
+    return unit(gram.take_along_dim(strongest_row.view(-1, 1, 1), dim=1))[0]
 
 
 def cold_start(layout: Layout, n_vectors: int) -> Tensor:
@@ -109,12 +87,12 @@ def iterate(matrices: Matrices, block: Tensor, momentum: Tensor, probe: Tensor |
         products = matrices.left(torch.cat([block, probe], dim=1))
         inputs, sketch = products[:, :-1], products[:, -1]
     layout = matrices.layout
-    if layout.is_on_cpu and not layout.is_sharded and (found := _step_reading(matrices, inputs, block, momentum)):
+    if layout.is_on_cpu and not layout.is_sharded and (found := step_on_host(matrices, inputs, block, momentum)):
         return Estimate(*found, sketch)
-    return Estimate(*_step_blindly(matrices, inputs, block, momentum), sketch)
+    return Estimate(*_step(matrices, inputs, block, momentum), sketch)
 
 
-def _step_blindly(matrices: Matrices, inputs: Tensor, block: Tensor, momentum: Tensor) -> _Fields:
+def _step(matrices: Matrices, inputs: Tensor, block: Tensor, momentum: Tensor) -> Fields:
     scale = magnitude(inputs)
     inputs = inputs / scale
     outputs = matrices.right(inputs).div_(scale)
@@ -141,34 +119,6 @@ def _step_blindly(matrices: Matrices, inputs: Tensor, block: Tensor, momentum: T
     basis = orthonormalizer(stepped)
     block, momentum = torch.bmm(basis, stepped), torch.bmm(basis * quarter, block)
     return (scale * gain).flatten(), u.flatten(1), v.flatten(1), block, momentum
-
-
-def _step_reading(matrices: Matrices, inputs: Tensor, block: Tensor, momentum: Tensor) -> _Fields | None:
-    """The same step in half the operations, with each matrix's scalars in Python. None unless all are ordinary."""
-    inputs = inputs.contiguous()
-    gram = torch.bmm(inputs, inputs.mT)
-    squares = gram.diagonal(dim1=1, dim2=2).tolist()
-    if not all(1 / _SAFE_SQUARE < sum(each) < _SAFE_SQUARE for each in squares):
-        return None
-    outputs, k = matrices.right(inputs), block.shape[1]
-    if k == 1:
-        v, u = inputs, outputs.clone()
-    else:
-        mix = _top_direction(gram)
-        v, u = torch.bmm(mix, inputs), torch.bmm(mix, outputs)
-    numbers, trace = [], trace_of(block.dtype)
-    for each, [v_length], [u_length] in zip(squares, lengths(v).tolist(), lengths(u).tolist(), strict=True):
-        if not (v_length > 0 and 0 < u_length < math.inf):
-            return None
-        sigma = u_length / v_length
-        edge, shift = (min(each), SHIFT * sigma**2) if k > 1 else (0.0, 0.0)
-        numbers.append((sigma, 1 / u_length, 1 / v_length, shift - edge / 2, edge / 4, trace * sigma**2))
-    scalars = torch.tensor(list(zip(*numbers, strict=True)), dtype=block.dtype, device=block.device)
-    sigmas, u_factor, v_factor, pull, quarter, traces = scalars.view(6, -1, 1, 1).unbind()
-    stepped = outputs.addcmul_(block, pull).addcmul_(momentum, quarter, value=-1)
-    basis = orthonormalizer(stepped.addcmul_(matrices.layout.probe(k), traces))
-    block, momentum = torch.bmm(basis, stepped), torch.bmm(basis.mul_(quarter), block) if k > 1 else momentum
-    return sigmas.view(-1), u.mul_(u_factor).squeeze(1), (v * v_factor).squeeze(1), block, momentum
 
 
 def converge(matrices: Matrices, block: Tensor, probe: Tensor | None = None, *, may_wait: bool = True) -> Estimate:

@@ -36,7 +36,7 @@ def train(prepare=lambda model: None, **options):
 def test_it_takes_the_same_steps_in_fewer_operations(options, monkeypatch):
     model, constraint, count = train(**options)
     monkeypatch.setattr(HostBackend, "covers", lambda *_: False)
-    monkeypatch.setattr(power_iteration, "_step_reading", lambda *_: None)
+    monkeypatch.setattr(power_iteration, "step_on_host", lambda *_: None)
     reference, general, general_count = train(**options)
     assert_same_weights(model, reference, 1e-9)
     for name, state in constraint.state_dict()["estimates"].items():

@@ -26,7 +26,6 @@ def as_matrix(weight, tensor=None):
 def batch(monkeypatch):
     """Stacked, banded and plain pieces, in three memory layouts, padded into one batch."""
     monkeypatch.setattr(grouping, "is_wide", lambda shape: True)
-    monkeypatch.setattr(grouping, "_MAX_PADDING", 2**14)
     layers = [nn.Linear(12, 9) for _ in range(3)] + [nn.ConvTranspose2d(3, 5, 2) for _ in range(3)]
     layers += [nn.Linear(520, 256), nn.Linear(520, 256), nn.Linear(7, 1), nn.Conv2d(6, 20, 3)]
     model = nn.Sequential(*layers).double()

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from lightning_lip.functional.power_iteration import SHIFT, damping_of, trace_of
+from lightning_lip.functional.safeguards import SHIFT, SMALLEST_PIVOT, damping_of, trace_of
 from lightning_lip.spectrum.edits import JUMP
 from lightning_lip.spectrum.kernels.products import magnitude, read_vectors, vectors_at
 from lightning_lip.spectrum.kernels.table import INF, MAX_VECTORS, Row, at_least, finite, places_of, read_row
@@ -12,6 +12,7 @@ from lightning_lip.spectrum.kernels.table import INF, MAX_VECTORS, Row, at_least
 _CHUNK = tl.constexpr(128)
 _SHIFT = tl.constexpr(SHIFT)
 _JUMP = tl.constexpr(JUMP)
+_SMALLEST_PIVOT = tl.constexpr(SMALLEST_PIVOT)
 _TRACE = tl.constexpr(trace_of(torch.float32))
 _DAMPING = tl.constexpr(damping_of(torch.float64))
 
@@ -45,7 +46,7 @@ def _top_eigenvector(gram: tl.tensor) -> tl.tensor:
 def _orthonormalizer(gram: tl.tensor, count: tl.tensor) -> tl.tensor:
     """The inverse of the Cholesky factor, by elimination."""
     each = tl.arange(0, MAX_VECTORS)
-    gram = tl.where(_identity(), tl.maximum(gram + gram * _DAMPING, 1e-36), gram)
+    gram = tl.where(_identity(), tl.maximum(gram + gram * _DAMPING, _SMALLEST_PIVOT), gram)
     inverse = _identity().to(tl.float64)
     for index in range(count - 1):
         pivots = _row(gram, index)
