@@ -7,15 +7,20 @@ from typing import TYPE_CHECKING
 
 from lightning_lip import functional
 from lightning_lip.bounds.audit import audit
+from lightning_lip.bounds.certify import certify
 from lightning_lip.bounds.custom import register_rule
 from lightning_lip.bounds.report import AuditReport
 from lightning_lip.callbacks.batch_norm import BatchNormCap
 from lightning_lip.callbacks.clipping import WeightClipping
 from lightning_lip.callbacks.monitor import LipschitzMonitor
+from lightning_lip.callbacks.norm_cap import OperatorNormCap
 from lightning_lip.callbacks.normalization import SpectralNormalization
+from lightning_lip.callbacks.orthogonalization import Orthogonalization
 from lightning_lip.metrics.certified_accuracy import CertifiedAccuracy
 from lightning_lip.metrics.empirical_lipschitz import EmpiricalLipschitz
 from lightning_lip.metrics.layer_spectral_norm import LayerSpectralNorm
+from lightning_lip.modules.group_sort import GroupSort
+from lightning_lip.modules.margin_loss import MarginLoss
 from lightning_lip.penalties.gradient import GradientPenalty
 from lightning_lip.penalties.mixin import LipschitzMixin
 from lightning_lip.penalties.spectral import SpectralPenalty
@@ -28,14 +33,19 @@ __all__ = [
     "CertifiedAccuracy",
     "EmpiricalLipschitz",
     "GradientPenalty",
+    "GroupSort",
     "LayerSpectralNorm",
     "LipschitzMixin",
     "LipschitzMonitor",
+    "MarginLoss",
+    "OperatorNormCap",
+    "Orthogonalization",
     "SpectralNormalization",
     "SpectralPenalty",
     "WeightClipping",
     "WeightMap",
     "audit",
+    "certify",
     "convert_spectral_norm_state_dict",
     "functional",
     "register_layer",

@@ -46,6 +46,13 @@ def count(name: str, value: Any) -> int:
     return int(number)
 
 
+def whole_number(name: str, value: Any) -> int:
+    number = _as_float(value)
+    if not number.is_integer():
+        raise ValueError(f"`{name}` must be a whole number, such as 1 or -1, but got {value!r}.")
+    return int(number)
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ValueError(f"`{name}` must be True or False, but got {value!r}.")

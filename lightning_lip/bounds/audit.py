@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ from lightning_lip.weights.observers import observed_by
 from lightning_lip.weights.selection import plain_name
 
 # Covers the rounding of the float64 arithmetic in the rules.
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 _UNLISTED = {"getitem", *(f"aten.{name}" for name in f"{RESHAPES} {REORDERINGS}".split())}
 
 
@@ -55,42 +56,53 @@ def audit(
         >>> round(report.lower_bound, 3), round(report.upper_bound, 3)
         (0.25, 0.25)
     """
-    p, steps = arguments.norm_order("p", p), arguments.count("steps", steps)
-    if p not in (1, 2, math.inf):
-        raise ValueError(f"`p` must be 1, 2 or `math.inf`, but got {p:g}.")
+    p, steps = checked_order(p), arguments.count("steps", steps)
     inputs = checked_example(module, example_input, p)
     network = Network(module)
     with untouched(module, inputs.device), tqdm(desc="Audit", disable=not progress, delay=1, leave=False) as bar:
-        inputs = first_samples(network, inputs)
-        try:
-            walk = Walk(Graph(network, inputs), p)
-            bar.total = len(walk.graph.steps) + steps
-            with torch.no_grad():
-                upper = walk.bound(bar.update) * (1 + _ROUNDING)
-            if upper < math.inf:
-                walk.graph.check_against_model(jittered(inputs))
-        except ExportError as error:
-            warnings.warn(f"There is no upper bound: {error}.", stacklevel=3)
-            bar.reset(steps)
-            witness = _witness(network, inputs, p, steps, bar.update)
-            layers = list(_weight_layers(network, inputs, p))
-            return AuditReport(math.inf, witness.bound, layers, {"the model": str(error)}, p)
+        report, walk = examine(network, first_samples(network, inputs), p, steps, bar)
+    if walk is None:
+        warnings.warn(f"There is no upper bound: {report.unbounded['the model']}.", stacklevel=3)
+    return report
+
+
+def checked_order(value: float | str) -> float:
+    p = arguments.norm_order("p", value)
+    if p not in (1, 2, math.inf):
+        raise ValueError(f"`p` must be 1, 2 or `math.inf`, but got {p:g}.")
+    return p
+
+
+def examine(network: Network, inputs: Tensor, p: float, steps: int, bar: Any) -> tuple[AuditReport, Walk | None]:
+    """The report, and the walk that gave its upper bound, if there was a graph. It runs within `untouched`."""
+    try:
+        walk = Walk(Graph(network, inputs), p)
+        bar.total = len(walk.graph.steps) + steps
+        with torch.no_grad():
+            upper = walk.bound(bar.update) * (1 + ROUNDING)
+        if upper < math.inf:
+            walk.graph.check_against_model(jittered(inputs))
+    except ExportError as error:
+        bar.reset(steps)
         witness = _witness(network, inputs, p, steps, bar.update)
-        unbounded = {f"{_path(node)} ({name_of(node)}, node {node.name})": why for node, why in walk.failures.items()}
-        if witness.bound > upper:
-            unbounded["the model"] = (
-                f"its slope reaches {witness.bound:.6g}, where the rules allow {upper:.6g}. Check any rule that you "
-                "registered, and look for state or random numbers that change between its passes"
-            )
-            upper = math.inf
-        return AuditReport(upper, witness.bound, list(_graph_layers(walk, witness)), unbounded, p)
+        layers = list(_weight_layers(network, inputs, p))
+        return AuditReport(math.inf, witness.bound, layers, {"the model": str(error)}, p), None
+    witness = _witness(network, inputs, p, steps, bar.update)
+    unbounded = {f"{_path(node)} ({name_of(node)}, node {node.name})": why for node, why in walk.failures.items()}
+    if witness.bound > upper:
+        unbounded["the model"] = (
+            f"its slope reaches {witness.bound:.6g}, where the rules allow {upper:.6g}. Check any rule that you "
+            "registered, and look for state or random numbers that change between its passes"
+        )
+        upper = math.inf
+    return AuditReport(upper, witness.bound, list(_graph_layers(walk, witness)), unbounded, p), walk
 
 
 def _witness(network: Network, inputs: Tensor, p: float, steps: int, advance: Callable[[], object]) -> Witness:
     try:
         return lower_bound(network, inputs, p, steps, advance)
     except RuntimeError as error:
-        warnings.warn(f"The lower bound is 0, because the model's input gradient failed: {error}", stacklevel=4)
+        warnings.warn(f"The lower bound is 0, because the model's input gradient failed: {error}", stacklevel=5)
         return Witness(0.0, inputs, inputs)
 
 

@@ -11,13 +11,14 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_lip.bounds.network import tensors_in
 from lightning_lip.bounds.signal import NoBoundError
+from lightning_lip.modules.group_sort import GroupSort
 
 UserRule = Callable[[Any, float], float]
 
 _registered: OrderedDict[int, tuple[type[nn.Module] | str, UserRule]] = OrderedDict()
-# torch computes these from parts that have no bound, or a looser one.
+# These are computed from parts that have no bound, or a looser one.
 _BUILT_IN: dict[type[nn.Module] | str, UserRule] = dict.fromkeys(
-    (nn.Softsign, nn.Softshrink, nn.Tanhshrink), lambda *_: 1.0
+    (nn.Softsign, nn.Softshrink, nn.Tanhshrink, GroupSort), lambda *_: 1.0
 )
 
 MARKER = "lightning_lip.module_output"

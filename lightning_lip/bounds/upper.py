@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,29 +108,29 @@ class Walk:
             raise NoBoundError(f"it takes an index or a statistic from {name_of(source)}")
         return result
 
+    def _value_of(self, argument: Node) -> Any:
+        if argument in self.graph.varying:
+            return self.signals[argument]
+        value = self.graph.constant(argument)
+        return value.detach().cpu() if isinstance(value, Tensor) else value
+
+    def run_in_float64(self, node: Node, *values: Any) -> Any:
+        """On the CPU, with these values for the arguments that vary."""
+        remaining = iter(values)
+
+        def stand_in(argument: Node) -> Any:
+            value = next(remaining) if argument in self.graph.varying else self._value_of(argument)
+            return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+        return run(node, stand_in)
+
     def _call(self, node: Node) -> Call:
-        def value_of(argument: Node) -> Any:
-            if argument in self.graph.varying:
-                return self.signals[argument]
-            value = self.graph.constant(argument)
-            return value.detach().cpu() if isinstance(value, Tensor) else value
-
-        def run_on(*tensors: Tensor) -> Tensor:
-            remaining = iter(tensors)
-
-            def stand_in(argument: Node) -> Any:
-                value = next(remaining) if argument in self.graph.varying else value_of(argument)
-                return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
-
-            result: Tensor = run(node, stand_in)
-            return result
-
         named = normalize_function(node.target, node.args, dict(node.kwargs), normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
         if named is None:
             raise NoBoundError("its arguments cannot be read")
-        arguments = {key: map_arg(value, value_of) for key, value in named.kwargs.items()}
+        arguments = {key: map_arg(value, self._value_of) for key, value in named.kwargs.items()}
         sources = [self.signals[source] for source in self.graph.sources(node)]
-        return Call(arguments, sources, _shape(node), _example(node).dtype, self.p, run_on)
+        return Call(arguments, sources, _shape(node), _example(node).dtype, self.p, partial(self.run_in_float64, node))
 
     def _fold(self, node: Node, call: Call) -> Call:
         """Scale a layer's weight by the batch normalization that alone reads its output."""

@@ -1,13 +1,13 @@
 """`BatchNormCap`."""
 
 from lightning_lip import arguments
-from lightning_lip.callbacks.constraint_hooks import ConstraintCallback
+from lightning_lip.callbacks.targeted import TargetedCallback
 from lightning_lip.constraints.batch_norm import BatchNormGain
 from lightning_lip.saved_state import Setting
 from lightning_lip.weights.selection import Patterns, Selection, Types
 
 
-class BatchNormCap(ConstraintCallback):
+class BatchNormCap(TargetedCallback):
     """Keep each channel's |γ| / √(running variance + eps) at most the target, by clipping γ.
 
     That is the layer's Lipschitz constant in eval mode, in every p-norm. In training mode the layer divides by
@@ -30,12 +30,3 @@ class BatchNormCap(ConstraintCallback):
         super().__init__(
             BatchNormGain(Selection(include, exclude, types), Setting("target", target, arguments.positive))
         )
-
-    @property
-    def target(self) -> float:
-        """It may be changed during training, and holds from the next batch on."""
-        return float(self._engine.constraint.limit.value)
-
-    @target.setter
-    def target(self, value: float) -> None:
-        self._engine.set_limit(value)

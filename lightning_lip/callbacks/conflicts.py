@@ -43,7 +43,8 @@ def refuse_spectral_penalty(constraint: AttachableConstraint, module: nn.Module)
     weights = constraint._choose(module).weights
     for penalty in penalties_of(module).by_name.values():
         if isinstance(penalty, SpectralPenalty) and (shared := in_both(weights, penalty._choose(module))):
+            name = constraint._engine.constraint.name
             raise ValueError(
-                f"SpectralPenalty and SpectralNormalization both act on {arguments.listing(shared)}, and "
-                "normalization cancels the penalty's gradient. Keep one, or separate them with `exclude`."
+                f"SpectralPenalty and {name} both act on {arguments.listing(shared)}, and "
+                "the constraint cancels the penalty's gradient. Keep one, or separate them with `exclude`."
             )

@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 from lightning_lip import saved_state
 from lightning_lip.reporting.auditing import Auditor
 from lightning_lip.spectrum import normalizer
+from lightning_lip.weights import input_sizes
 
 
 class _Discarded:
     def __init__(self, *_: object) -> None:
         pass
+
+    def __call__(self, *_: object) -> None:
+        """As a hook on a layer."""
 
 
 # Where those pickles look for classes that have since moved, or that held nothing worth keeping.
@@ -20,6 +24,7 @@ for _module, _name, _class in (
     ("lightning_lip.callbacks.attachment", "Attachment", _Discarded),
     ("lightning_lip.callbacks.fingerprints", "Fingerprints", _Discarded),
     ("lightning_lip.callbacks.auditing", "Auditor", Auditor),
+    (input_sizes.__name__, "_Hook", _Discarded),
     (normalizer.__name__, "_Factors", _Discarded),
 ):
     setattr(sys.modules.setdefault(_module, ModuleType(_module)), _name, _class)

@@ -48,6 +48,11 @@ class Convolution:
         """Whether its padding copies inputs from near the same border."""
         return self.padding_mode in ("reflect", "replicate") and any(map(any, self.padding))
 
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether its padding copies inputs from the opposite border."""
+        return self.padding_mode == "circular" and any(map(any, self.padding))
+
     def extent(self, axis: int) -> int:
         """From the first tap to the last."""
         return (self.kernel_shape[2 + axis] - 1) * self.dilation[axis]

@@ -30,17 +30,19 @@ def on_smaller_images(convolution: Convolution) -> Convolution:
     sizes = []
     for axis, size in enumerate(convolution.input_size):
         step = 1 if convolution.transposed else convolution.stride[axis]
-        lags = convolution.extent(axis) // convolution.stride[axis]
-        enough = max(step * _OUTPUTS_PER_LAG * lags, convolution.extent(axis) + 1, sum(convolution.padding[axis]) + 1)
+        extent, stride = convolution.extent(axis), convolution.stride[axis]
+        # Even where outputs share no input, some must lie clear of both borders.
+        enough = max(step * _OUTPUTS_PER_LAG * (extent // stride), 2 * (extent + sum(convolution.padding[axis]) + step))
         sizes.append(size - max(size - enough, 0) // step * step)  # The last outputs meet the border as they did.
     return replace(convolution, input_size=tuple(sizes))
 
 
 def _is_uniform(convolution: Convolution, axis: int) -> bool:
-    """Whether the axis is long, and its ends cannot raise the norm, as they do where outputs overlap round a circle."""
+    """Whether the axis is long, and has no ends that meet out of step on a circle, which can raise the norm."""
     read, written = convolution.read_and_written(axis)
-    overlaps = convolution.padding_mode == "circular" and written * convolution.stride[axis] > read
-    return read >= 8 * convolution.extent(axis) and not overlaps
+    stride = convolution.stride[axis]
+    has_seam = convolution.is_wrapped and (written * stride > read or read % stride > 0)
+    return read >= 8 * convolution.extent(axis) + 2 * stride - 2 and not has_seam
 
 
 @lru_cache(maxsize=1024)

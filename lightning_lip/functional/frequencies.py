@@ -54,7 +54,10 @@ def _on_a_grid(lags: Tensor, phases: Tensor, density: int, axis: int) -> _Axis:
 
 def _bounding_axis(convolution: Convolution, axis: int, density: int, *, for_any_size: bool) -> _Axis:
     (read, written), stride, repeats = convolution.read_and_written(axis), convolution.stride[axis], 1
-    if convolution.padding_mode == "circular":
+    if convolution.is_wrapped and for_any_size:  # At some sizes, the stride is out of step where the ends meet.
+        padding, stride, period = convolution.padding[axis], 1, 0
+        repeats = 1 + math.ceil(max(sum(padding) - convolution.extent(axis), 0) / max(*padding, 1))
+    elif convolution.padding_mode == "circular" and not for_any_size:
         stride = math.gcd(stride, read)
         period = read // stride
         repeats = math.ceil(written / period)  # With wide padding, outputs repeat.

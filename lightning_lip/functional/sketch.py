@@ -1,6 +1,7 @@
 """A weight's sketch: one fixed mix of its rows, which tells from one product whether the weight has changed."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ from torch import Tensor
 MIN_LIKENESS = 0.6
 
 
+@lru_cache(maxsize=256)
 def sketch_probe(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Entries of either sign between 0.5 and 1.5, so that no row can hide.
 
     They are a hash of the index, since checkpoints hold sketches and a generator's draws differ between machines.
+    The tensor is shared, so that it is copied to a device only once. Never write to it.
     """
     bits = torch.arange(1, rows + 1, device="cpu")
     for multiplier in (1597334677, 1540483477, 1431374979):

@@ -1,6 +1,7 @@
 """The share of samples that no small perturbation can misclassify."""
 
 import math
+import struct
 from typing import Any
 
 import torch
@@ -8,18 +9,22 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_lip import arguments
+from lightning_lip.bounds.audit import checked_order
+from lightning_lip.bounds.report import AuditReport
 from lightning_lip.functional.numerics import widest
 from lightning_lip.metrics.scalar import ScalarMetric
 
 
 class CertifiedAccuracy(ScalarMetric):
-    """The share that is right with a margin above √2 · lipschitz · radius (Tsuzuku et al., 2018).
+    """The share that is right with a margin above 2^(1 − 1/p) · lipschitz · radius (Tsuzuku et al., 2018).
 
-    No perturbation of 2-norm up to `radius` changes the class of such a sample, provided that `lipschitz` is a
-    true upper bound, such as `audit(model, x).upper_bound`. An estimate certifies nothing.
+    No perturbation of p-norm up to `radius` changes the class of such a sample, provided that `lipschitz` is a true
+    upper bound in that norm. Pass the report of `audit` itself, whose norm is then checked. An estimate certifies
+    nothing. `certify` gives larger radii, since it treats each pair of classes apart.
 
     Args:
         radius: In the units of the model's input.
+        p: The norm of the perturbation: 1, 2 or `math.inf`.
         kwargs: The options of `torchmetrics.Metric`.
 
     Example:
@@ -32,17 +37,28 @@ class CertifiedAccuracy(ScalarMetric):
     plot_upper_bound = 1.0
     certified: Tensor
     total: Tensor
+    p = 2.0  # For one that was pickled in format 1.
 
-    def __init__(self, radius: float, **kwargs: Any) -> None:
+    def __init__(self, radius: float, *, p: float | str = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.radius = arguments.non_negative("radius", radius)
+        self.p = checked_order(p)
         self.add_state("certified", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
-        # A `MetricCollection` merges metrics whose states agree after one batch, which two radii may.
-        self.add_state("radius_key", torch.tensor(hash(self.radius)), dist_reduce_fx="max")
+        # A `MetricCollection` merges metrics whose states are close after one batch. Two unequal bytes never are.
+        self.add_state(
+            "settings_key", torch.tensor(list(struct.pack("<dd", self.radius, self.p))), dist_reduce_fx="max"
+        )
+        self.add_state("radius_key", torch.tensor(hash(self.radius)), dist_reduce_fx="max")  # Format 1 has it.
 
     @override
-    def update(self, logits: Tensor, target: Tensor, lipschitz: float | Tensor) -> None:
+    def update(self, logits: Tensor, target: Tensor, lipschitz: float | Tensor | AuditReport) -> None:
+        if isinstance(lipschitz, AuditReport):
+            if lipschitz.p != self.p:
+                raise ValueError(
+                    f"The report is for p={lipschitz.p:g}, but this metric is for p={self.p:g}. Give both the same `p`."
+                )
+            lipschitz = lipschitz.upper_bound
         if not (isinstance(logits, Tensor) and isinstance(target, Tensor)):
             got = f"{type(logits).__name__} and {type(target).__name__}"
             raise ValueError(f"`logits` and `target` must be tensors, but got {got}.")
@@ -60,7 +76,7 @@ class CertifiedAccuracy(ScalarMetric):
             )
         scores, index = widest(logits), target.long()[:, None]
         margins = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -math.inf).amax(dim=1)
-        self.certified += (margins > (self.radius and math.sqrt(2) * bound * self.radius)).sum()
+        self.certified += (margins > (self.radius and 2 ** (1 - 1 / self.p) * bound * self.radius)).sum()
         self.total += len(target)
 
     @override

@@ -82,15 +82,15 @@ class Form:
         rows = math.prod(sizes[axis] for axis in self.row_axes(shape))
         return rows, math.prod(sizes) // rows
 
-    def order(self, shape: Sequence[int]) -> list[int]:
+    def order(self, shape: Sequence[int], row_axes: Sequence[int] | None = None) -> list[int]:
         """With each axis unflattened to (parts, size): the parts, then the rows, then the columns."""
-        rows, axes = self.row_axes(shape), range(len(shape))
+        rows, axes = self.row_axes(shape) if row_axes is None else row_axes, range(len(shape))
         return [*(2 * a for a in axes), *(2 * a + 1 for a in rows), *(2 * a + 1 for a in axes if a not in rows)]
 
-    def unfolded(self, tensor: Tensor) -> Tensor:
+    def unfolded(self, tensor: Tensor, row_axes: Sequence[int] | None = None) -> Tensor:
         """A view in that order."""
         pairs = zip(self.parts(tensor.ndim), self.sizes(tensor.shape), strict=True)
-        return tensor.view([size for pair in pairs for size in pair]).permute(self.order(tensor.shape))
+        return tensor.view([size for pair in pairs for size in pair]).permute(self.order(tensor.shape, row_axes))
 
     def matrices(self, tensor: Tensor) -> Tensor:
         """(count, rows, columns), without the gain."""

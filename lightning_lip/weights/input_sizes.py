@@ -18,7 +18,7 @@ from lightning_lip.weights.watching import caller_of
 from lightning_lip.weights.weight import Weight
 
 
-class _Hook:
+class _SizeHook:
     def __init__(self, sizes: "InputSizes", weight: Weight) -> None:
         self._sizes, self._name, self._axes = weakref.ref(sizes), weight.name, weight.spatial_axes
         self._path = weight.watched and weight.watched[1]
@@ -90,7 +90,7 @@ class InputSizes:
                 if layer() is caller:
                     continue
                 handle.remove()
-            handle = register_watching_hook(caller, _Hook(self, weight))
+            handle = register_watching_hook(caller, _SizeHook(self, weight))
             self._hooks[weight.name] = weakref.ref(caller), handle
         return kernels
 

@@ -33,11 +33,16 @@ def part_like(values: Tensor, like: Tensor) -> Tensor:
     return distribute_tensor(values.contiguous(), like.device_mesh, like.placements, src_data_rank=None).to_local()
 
 
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """With values that every rank has whole. Through `.data`, since the tensor may be part of a live graph."""
+    local(tensor).data.copy_(part_like(values, tensor))
+
+
 @torch.no_grad()
 def refresh_gathered(shard: Tensor, in_use: Tensor) -> None:
     """Within a forward pass, have FSDP2's gathered copy show an edit of the shards."""
     if isinstance(shard, DTensor) and in_use is not shard:
-        local(in_use).data.copy_(part_like(whole(shard), in_use))
+        overwrite(in_use, whole(shard))
 
 
 def reshard(module: nn.Module) -> None:

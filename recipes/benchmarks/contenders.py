@@ -53,7 +53,7 @@ def torchs(n_power_iterations: int = 1) -> Contender:
     return Contender(rewrite)
 
 
-def _use_torchlip(network: nn.Module) -> None:
+def use_torchlip(network: nn.Module) -> None:
     from deel import torchlip
 
     for parent in list(network.modules()):
@@ -65,7 +65,9 @@ def _use_torchlip(network: nn.Module) -> None:
                 is_pointwise = layer.kernel_size == (1, 1)
                 stride = 1 if is_pointwise else layer.stride
                 channels = (layer.in_channels, layer.out_channels)
-                new = torchlip.SpectralConv2d(*channels, layer.kernel_size, stride, layer.padding, bias=False)
+                new = torchlip.SpectralConv2d(
+                    *channels, layer.kernel_size, stride, layer.padding, bias=layer.bias is not None
+                )
                 subsample = nn.AvgPool2d(1, layer.stride[0])
                 setattr(parent, name, nn.Sequential(subsample, new) if is_pointwise and layer.stride[0] > 1 else new)
             elif isinstance(layer, nn.MultiheadAttention):  # It has no attention layer, so this is its Linear's recipe.
@@ -83,5 +85,5 @@ class _Decompose(Callback):
 
 
 PLAIN = Contender()
-TORCHLIP = Contender(_use_torchlip)
+TORCHLIP = Contender(use_torchlip)
 SVD = Contender(callbacks=lambda: [_Decompose()])

@@ -89,4 +89,4 @@ def rows(contenders: dict[str, Contender], seeds: int, steps: int = _STEPS) -> I
     for name, contender in contenders.items():
         sigmas, *others = np.array([measure(contender, seed, steps) for seed in range(seeds)]).T
         cells = [f"{v.mean():.{d}f} ({v.min():.{d}f})" for v, d in zip(others, (3, 3, 0, 2), strict=True)]
-        yield [name, f"{sigmas.max():.6f}" if sigmas.max() < 1.001 else f"{sigmas.max():.3f}", *cells]
+        yield [name, f"{sigmas.max():.{6 if sigmas.max() < 1.001 else 4}f}", *cells]

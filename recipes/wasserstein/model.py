@@ -1,15 +1,16 @@
 """The two samples, the critic, and both answers."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from scipy.optimize import linear_sum_assignment
 from sklearn.datasets import load_digits
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_lip import LipschitzMixin, audit
+from lightning_lip import GroupSort, LipschitzMixin, audit
 from recipes.batches import RandomBatches
 from recipes.gan import Penalties
 from recipes.networks import perceptron
@@ -31,11 +32,17 @@ class Critic(LipschitzMixin, LightningModule):
         penalties: Terms to add to the loss.
         lr: The first learning rate. It falls to 0 over the run.
         drift: The factor on the mean squared score, which keeps a weakly penalized critic finite.
+        width: Of its three hidden layers.
+        sorts: Whether its activation is `GroupSort`, in ReLU's place.
     """
 
-    def __init__(self, penalties: Penalties = (), lr: float = 2e-3, drift: float = 0.0) -> None:
+    def __init__(
+        self, penalties: Penalties = (), lr: float = 2e-3, drift: float = 0.0, width: int = 128, sorts: bool = False
+    ) -> None:
         super().__init__()
-        self.critic = perceptron(64, 128, 128, 128, 1)
+        self.critic = perceptron(
+            64, width, width, width, 1, activation=partial(GroupSort, dim=-1) if sorts else nn.ReLU
+        )
         self.penalties, self.lr, self.drift = penalties, lr, drift
 
     @override

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_lip import SpectralNormalization, WeightClipping
+from lightning_lip import OperatorNormCap, Orthogonalization, SpectralNormalization, WeightClipping
 from tests.helpers import make_loader, make_trainer, svd_sigmas, watch_forwards
 
 
@@ -13,6 +13,7 @@ class Case(NamedTuple):
     readings: object
     limit: str
     tolerance: float = 1e-5
+    lowest: float | None = None  # By default, as far below 1 as the tolerance.
 
     def watch(self, module):
         return watch_forwards(module, self.readings)
@@ -22,7 +23,7 @@ class Case(NamedTuple):
         readings = [reading for row in (*seen, self.readings(model)) for reading in row]
         assert 0.9 < max(readings) <= 1 + self.tolerance, readings
         if self.limit == "target" and not averaged:
-            assert min(readings) >= 1 - self.tolerance, readings
+            assert min(readings) >= (1 - self.tolerance if self.lowest is None else self.lowest), readings
 
     def fit(self, model, *callbacks, **options):
         """Train, and check every forward pass and the final weights."""
@@ -42,8 +43,14 @@ def sigmas(model):
     return [sigma / 0.5 for sigma in svd_sigmas(model).values()]
 
 
+def row_sums(model):
+    return [each.double().abs().flatten(1).sum(1).max().item() / 0.5 for each in model.parameters() if each.ndim > 1]
+
+
 CLIPPING = Case(lambda **options: WeightClipping(0.125, **options), entries, "value")
 NORMALIZATION = Case(lambda **options: SpectralNormalization(0.5, exact=True, **options), sigmas, "target")
 # The default estimator, within the 2% that the manual gives.
 ESTIMATED = Case(lambda **options: SpectralNormalization(0.5, **options), sigmas, "target", 0.02)
-CASES = {"clipping": CLIPPING, "exact": NORMALIZATION, "estimated": ESTIMATED}
+ORTHOGONAL = Case(lambda **options: Orthogonalization(0.5, **options), sigmas, "target", lowest=0.98)
+ROWS = Case(lambda **options: OperatorNormCap(0.5, p="inf", **options), row_sums, "target", 0, lowest=0)
+CASES = {"clipping": CLIPPING, "exact": NORMALIZATION, "estimated": ESTIMATED, "orthogonal": ORTHOGONAL, "rows": ROWS}

@@ -251,5 +251,5 @@ def test_updates_by_hand_hold_and_normalization_warns_of_them_once(case, through
         warnings.simplefilter("always")
         case.fit(ByHand(optimizer=lambda _: None))
     said = [str(each.message) for each in caught if "keeps changing outside any optimizer" in str(each.message)]
-    assert len(said) == (case.limit == "target")
+    assert len(said) == isinstance(case.make(), SpectralNormalization)
     assert all("'net.0.weight'" in message for message in said)

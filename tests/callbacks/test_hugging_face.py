@@ -68,7 +68,8 @@ def test_without_training_it_constrains_and_says_so(case, method):
 
 def test_the_best_model_is_the_saved_one(case):
     options = {"eval_strategy": "epoch", "load_best_model_at_end": True, "greater_is_better": True}
-    trainer = hugging_face_trainer([case.make()], metric_for_best_model="loss", **options)
+    trainer = hugging_face_trainer([case.make()], metric_for_best_model="earliness", **options)
+    trainer.compute_metrics = lambda _: {"earliness": -trainer.state.global_step}
     trainer.train()
     assert trainer.state.best_model_checkpoint.endswith("-6")
     assert_same_weights(trainer.model, saved("runs/checkpoint-6"))

@@ -62,6 +62,15 @@ def test_the_bound_holds_on_larger_inputs_and_the_audit_proves_it():
     assert 0.88 < true_norm(layer, (2, 48, 48)) <= audit(layer, torch.zeros(1, 2, 48, 48)).upper_bound <= 0.9
 
 
+@pytest.mark.parametrize("padding", [1, 3])
+def test_the_bound_holds_where_a_stride_is_out_of_step_with_a_circle(padding):
+    layer = nn.Conv2d(1, 1, 3, 2, padding, padding_mode="circular")
+    nn.init.ones_(layer.weight)
+    with SpectralNormalization(0.9, conv="operator", exact=True).attach(layer):
+        layer(torch.zeros(1, 8, 8))
+    assert max(dense_norm(layer, (1, side, side)) for side in range(3, 9)) <= 0.9
+
+
 @pytest.mark.parametrize("options", [{}, {"groups": 2}, {"stride": 2}], ids=str)
 def test_it_trains_as_division_by_the_bound_would(options):
     class Normalized(nn.Module):
@@ -91,6 +100,10 @@ LARGE = {
     "circular": (lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode="circular"), (2, 50, 50)),
     "overlapping": (lambda: nn.Conv1d(2, 3, 3, 2, 4, padding_mode="circular"), (2, 1207)),
     "reflect": (lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"), (2, 50, 61)),
+    "seam": (lambda: nn.Conv1d(2, 2, 3, 3, 1, 2, padding_mode="circular"), (2, 1036)),
+    "patches": (lambda: nn.Conv2d(16, 130, 3, 3, 1), (16, 48, 48)),
+    "reflected patches": (lambda: nn.Conv2d(2, 2, 3, 3, 1, padding_mode="reflect"), (2, 48, 48)),
+    "subsampling": (lambda: nn.Conv1d(2, 2, 1, 4, 1, padding_mode="reflect"), (2, 1100)),
     "flat": (lambda: nn.Conv2d(2, 2, 3, padding=1), (2, 3, 500)),
     "dilated": (lambda: nn.Conv2d(1, 2, 3, padding=12, dilation=12), (1, 33, 33)),
     "wide": (lambda: nn.Conv1d(130, 130, 1), (130, 1025)),

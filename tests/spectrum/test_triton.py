@@ -165,6 +165,14 @@ def test_gradients_and_weights_that_move(launches):
     assert launches.count("correct") == 3
 
 
+def test_a_gradient_of_another_type():
+    runs = [Run(lambda: linears((12, 10)), "triton") for _ in range(2)]
+    runs[0].model[0].weight.grad_dtype = torch.float64
+    for run in runs:
+        run.step()
+    assert_same_weights(runs[0].model, runs[1].model, 1e-6)
+
+
 @pytest.mark.parametrize("is_blind", [False, True])
 @pytest.mark.parametrize("mode", ["normalize", "cap"])
 def test_hidden_edits(mode, is_blind, request):

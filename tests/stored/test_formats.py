@@ -1,5 +1,6 @@
 """A checkpoint of each released format still opens whole. The stored files must never be rewritten."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -102,6 +103,12 @@ def test_a_run_from_format_1_keeps_its_guesses_and_warns_of_the_wrong_ones():
         logged = [trainer.callback_metrics[f"lipschitz/{key}"] for key in ("sigma_max", "growth_max")]
         assert logged == pytest.approx([1, 1], rel=0.01)
         trainer.save_checkpoint(checkpoint := "again.ckpt")
+
+
+def test_a_layer_that_was_pickled_with_format_1s_hook_runs():
+    layer = nn.Conv1d(1, 1, 3)
+    layer.register_forward_pre_hook(pickle.loads(b"clightning_lip.weights.input_sizes\n_Hook\n)R."), with_kwargs=True)
+    assert layer(torch.zeros(1, 5)).shape == (1, 3)
 
 
 def test_objects_that_were_pickled_whole_keep_their_state_and_train_on():

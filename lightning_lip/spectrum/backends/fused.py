@@ -59,7 +59,7 @@ def _flagged(batches: Batches, flags: Tensor) -> list[tuple[WeightBatch, list[We
 
 def _laid_out_alike(gradient: Tensor, weight: Tensor) -> Tensor:
     """Autograd's own gradients already are."""
-    if gradient.stride() == weight.stride():
+    if gradient.stride() == weight.stride() and gradient.dtype == weight.dtype:
         return gradient
     return weight.new_empty_strided(weight.shape, weight.stride()).copy_(gradient)
 
@@ -115,6 +115,7 @@ class FusedBackend(Backend):
                     if (latest := self.normalizer.estimate(batch)) is not estimate:
                         of_torch.copy_all_(*(list(each.tensors().values()) for each in (estimate, latest)))
                         tracker.store(batch, estimate)
+                        self.normalizer.forget_factors([batch])
                 limits = tables.limits(own, [self.normalizer.limits.of(batch) for batch in own])
             yield own, tables, limits
 

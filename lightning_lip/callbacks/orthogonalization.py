@@ -1,0 +1,47 @@
+"""`Orthogonalization`."""
+
+from torch import nn
+from typing_extensions import override
+
+from lightning_lip import arguments
+from lightning_lip.callbacks import conflicts
+from lightning_lip.callbacks.targeted import TargetedCallback
+from lightning_lip.constraints.orthogonal import Orthogonality
+from lightning_lip.saved_state import Setting
+from lightning_lip.weights.selection import Blocks, Patterns, Selection, Types
+
+
+class Orthogonalization(TargetedCallback):
+    """Hold every singular value of each chosen weight at the target, so that gradients neither grow nor fade.
+
+    Each weight starts from the nearest such matrix. σ₁ never passes the target by more than 1e-5 of it, which is a
+    bound and not an estimate. A kernel is flattened, so its convolution can have a larger norm unless the stride
+    equals the kernel's size. Use it with `GroupSort`, since ReLU discards a part of the gradient.
+
+    Args:
+        target: The singular value.
+        include: Dotted paths or globs of the weights to constrain. By default, all.
+        exclude: Dotted paths or globs to leave out.
+        types: Only layers of these classes or their subclasses, as names or classes.
+        blocks: By pattern, the number of separate matrices that a weight's outputs make, such as 3 for Q, K and V.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[Orthogonalization(types="Linear")])
+    """
+
+    def __init__(
+        self,
+        target: float = 1.0,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        types: Types = None,
+        blocks: Blocks = None,
+    ) -> None:
+        selection, limit = Selection(include, exclude, types, blocks), Setting("target", target, arguments.positive)
+        super().__init__(Orthogonality(selection, limit))
+
+    @override
+    def _check_model(self, module: nn.Module) -> None:
+        conflicts.refuse_spectral_penalty(self, module)

@@ -1,0 +1,69 @@
+"""A cap on an induced norm that is the largest norm of a row, or of a column."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_lip import arguments
+from lightning_lip.constraints.constraint import Occasion
+from lightning_lip.constraints.projection import Projection
+from lightning_lip.functional.balls import onto_ball, outside_ball
+from lightning_lip.functional.norms import dual
+from lightning_lip.functional.numerics import full_precision_no_grad
+from lightning_lip.saved_state import Setting
+from lightning_lip.weights.lines import Lines
+from lightning_lip.weights.selection import Selection
+from lightning_lip.weights.sharding import overwrite, whole
+from lightning_lip.weights.weight import Weight
+
+_PAIRS = ((1, 1), (math.inf, math.inf), (1, math.inf), (1, 2), (2, math.inf))
+
+
+class NormCap(Projection):
+    name = "OperatorNormCap"
+
+    def __init__(self, selection: Selection, limit: Setting, p: float, q: float) -> None:
+        super().__init__(selection, limit)
+        if (p, q) not in _PAIRS:
+            advice = " For 2→2, use `SpectralNormalization(mode='cap')`." if p == q == 2 else ""
+            raise ValueError(f"`p` and `q` must be 1→1, inf→inf, 1→inf, 1→2 or 2→inf, but got {p:g}→{q:g}.{advice}")
+        self._p, self._q = p, q
+        self._are_rows, self._order = (True, dual(p)) if q == math.inf else (False, q)
+
+    @override
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "p": self._p, "q": self._q}
+
+    @override
+    def refuse_unfit(self, weights: Sequence[Weight]) -> None:
+        super().refuse_unfit(weights)
+        if tied := [w.name for w in weights if w.is_tied and (len(w.classes) > 1 or w.is_lazy or w.tensor.ndim > 2)]:
+            raise ValueError(
+                f"OperatorNormCap cannot bound {arguments.listing(tied)}, which is shared by layers that may apply it "
+                "in different ways, as an embedding and a head do. Untie it, or list it in `exclude`."
+            )
+
+    def _cap(self, weight: Weight, *, may_wait: bool) -> bool:
+        """Returns whether it is known to have changed."""
+        lines, values = Lines(weight, self._order, are_rows=self._are_rows), whole(weight.tensor.detach())
+        vectors, radius = lines.of(values), self.limit.value / weight.known_form.gain / lines.excess
+        if may_wait and not outside_ball(vectors, self._order, radius).any().tolist():
+            return False
+        overwrite(weight.tensor, lines.replaced(values, onto_ball(vectors, self._order, radius)))
+        return may_wait
+
+    @override
+    def project(self, weights: Sequence[Weight]) -> None:
+        self.repair(weights, Occasion.BATCH)
+
+    @override
+    def repair(self, weights: Sequence[Weight], occasion: Occasion) -> list[Weight]:
+        return [w for w in weights if self._cap(w, may_wait=occasion is not Occasion.BATCH or w.tensor.is_cpu)]
+
+    @override
+    def limit_copies(self, copies: Sequence[Weight], occasion: Occasion) -> None:
+        for copy in copies:
+            with full_precision_no_grad(copy.tensor.device):
+                self.project([copy] if copy.form else [])

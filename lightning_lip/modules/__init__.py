@@ -1,0 +1,1 @@
+"""An activation and a loss that suit Lipschitz networks."""

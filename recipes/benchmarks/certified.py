@@ -1,0 +1,114 @@
+"""Orthogonal weights in plain layers beside deel-torchlip's layers: what each proves, and in what time.
+
+Both train in the same Trainer on the same batches. deel-torchlip's weights are then copied into the plain network, so
+that both get the same certificates.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch import Tensor, nn
+
+from lightning_lip import GroupSort, OperatorNormCap, Orthogonalization, SpectralNormalization
+from recipes.benchmarks.contenders import Contender, use_torchlip
+from recipes.benchmarks.timing import clock, quiet_trainer
+from recipes.certified.model import Certified, figures, proven_radii
+from recipes.classifier.model import MNIST
+from recipes.wasserstein.model import Critic, TwoSamples, evaluate
+
+
+class Task(NamedTuple):
+    """`network` is the name of the model's attribute."""
+
+    model: Callable[[], LightningModule]
+    network: str
+    data: Callable[[], LightningDataModule]
+    epochs: int
+    score: Callable[[Any], dict[str, float]]
+
+
+class _LastAxis(nn.Module):
+    """deel-torchlip sorts on axis 1, and the critic's inputs have two axes of samples."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.layer(x.flatten(0, -2)).view_as(x)
+        return outputs
+
+
+def _in_torchlips_layers(network: nn.Module) -> None:
+    from deel import torchlip
+
+    use_torchlip(network)
+    for name, layer in network.named_children():
+        if isinstance(layer, GroupSort):
+            setattr(network, name, torchlip.GroupSort2() if layer.dim == 1 else _LastAxis(torchlip.GroupSort2()))
+
+
+@torch.no_grad()
+def _copy_weights(trained: nn.Module, plain: nn.Module, example: Tensor) -> None:
+    for source, target in zip(trained.eval().children(), plain.children(), strict=True):
+        for name, parameter in target.named_parameters():
+            parameter.copy_(getattr(source, name))
+    torch.testing.assert_close(plain(example), trained(example), rtol=1e-4, atol=1e-4)
+
+
+def train(task: Task, contender: Contender, seed: int) -> tuple[Any, float]:
+    """The model with plain layers, and the fit's seconds."""
+    torch.manual_seed(seed)
+    model, data = task.model(), task.data()
+    plain = copy.deepcopy(network := model.get_submodule(task.network))
+    contender.rewrite(network)
+    torch.manual_seed(seed)
+    start = clock()
+    quiet_trainer(contender.callbacks(), max_epochs=task.epochs).fit(model, datamodule=data)
+    seconds = clock() - start
+    batch = next(iter(data.train_dataloader()))
+    _copy_weights(network, plain, batch if isinstance(batch, Tensor) else batch[0])
+    setattr(model, task.network, plain)
+    return model, seconds
+
+
+def rows(task: Task, contenders: Mapping[str, Contender], seeds: int) -> Iterator[list[str]]:
+    """The mean of the seeds, and in brackets the lowest. Contenders take turns, and times are over the last one's."""
+    runs = [[train(task, each, seed) for each in contenders.values()] for seed in range(seeds)]
+    for index, name in enumerate(contenders):
+        scores = [task.score(each[index][0]) for each in runs]
+        if index == 0:
+            yield ["Method", *scores[0], "Time"]
+        columns = np.array([list(each.values()) for each in scores]).T
+        share = np.median([each[index][1] / each[-1][1] for each in runs])
+        yield [name, *(f"{each.mean():.3f} ({each.min():.3f})" for each in columns), f"{share:.2f}"]
+
+
+def _certified(model: Certified) -> dict[str, float]:
+    return figures(proven_radii(model, model.p), model.p)
+
+
+def _distance(model: Critic) -> dict[str, float]:
+    return {"Proven W₁": evaluate(model, TwoSamples().samples)["Gap / upper bound"]}
+
+
+DENSE = Task(Certified, "net", MNIST, 20, _certified)
+CONVOLUTIONAL = DENSE._replace(model=partial(Certified, "convolutional"))
+INFINITY = DENSE._replace(model=partial(Certified, p=math.inf, margin=0.3, temperature=20.0))
+WASSERSTEIN = Task(partial(Critic, lr=1e-2, width=256, sorts=True), "critic", TwoSamples, 3, _distance)
+
+TORCHLIP = Contender(_in_torchlips_layers)
+ORTHOGONAL = Contender(callbacks=lambda: [Orthogonalization()])
+ROWS = Contender(callbacks=lambda: [OperatorNormCap(p=math.inf)])
+BOUNDED_CONVOLUTIONS = Contender(
+    callbacks=lambda: [
+        SpectralNormalization(types="Conv2d", conv="operator", exact=True),
+        Orthogonalization(types="Linear"),
+    ]
+)

@@ -1,0 +1,1 @@
+"""A classifier whose answers are proven to hold within a radius."""
