@@ -12,6 +12,7 @@ from torch import nn
 from lightning_lip.saved_state import Setting
 from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.weights.coverage import Coverage
+from lightning_lip.weights.equals import in_equals
 from lightning_lip.weights.grouping import in_batches
 from lightning_lip.weights.selection import Selection
 from lightning_lip.weights.weight import Weight
@@ -36,6 +37,7 @@ class Scope:
         check_before_use: Has the engine check weights that have only now become measurable.
         undo: Closed when the scope ends.
         batches: `in_batches`, remembered, since each optimizer steps the same weights nearly every time.
+        equals: `in_equals`, likewise.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Scope:
         self.weights = tuple(self.coverage.weights)
         self.undo = ExitStack()
         self.batches = lru_cache(maxsize=16 + len(self.weights))(in_batches)
+        self.equals = lru_cache(maxsize=16 + len(self.weights))(in_equals)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scope, ()

@@ -55,9 +55,9 @@ class Orthogonality(Projection):
         super()._reform(forms)
         self._seals.forget(forms)
 
-    def _stacks(self, weights: Sequence[Weight]) -> Iterator[tuple[Equals, Tensor, float]]:
+    def _stacks(self, groups: Sequence[Equals]) -> Iterator[tuple[Equals, Tensor, float]]:
         """Their matrices over the target, and that factor."""
-        for equals in in_equals(weights):
+        for equals in groups:
             matrices, scale = equals.stacked([w.tensor for w in equals.weights]), self._applied / equals.gain
             yield equals, matrices if scale == 1 else matrices / scale, scale
 
@@ -69,7 +69,7 @@ class Orthogonality(Projection):
     def before_step(self, weights: Weights) -> None:
         maps = self.settle_forms(weights)
         with full_precision_no_grad(weights[0].tensor.device):
-            for equals, matrices, _ in self._stacks(maps):
+            for equals, matrices, _ in self._stacks(self.scope.equals(tuple(maps))):
                 gradients = [dense_gradient(weight.tensor) for weight in equals.weights]
                 equals.overwrite(gradients, orthogonal.tangent_part(equals.stacked(gradients), matrices))
                 for weight, gradient in zip(equals.weights, gradients, strict=True):
@@ -78,7 +78,7 @@ class Orthogonality(Projection):
 
     @override
     def project(self, weights: Sequence[Weight]) -> None:
-        for equals, matrices, scale in self._stacks(weights):
+        for equals, matrices, scale in self._stacks(self.scope.equals(tuple(weights))):
             self._write(equals, orthogonal.retract(matrices, may_wait=reads_freely(matrices)), scale)
 
     @override
@@ -89,7 +89,7 @@ class Orthogonality(Projection):
     def _settle(self, weights: Sequence[Weight], *, may_lie_below: bool) -> list[Weight]:
         """By their singular values themselves. Returns those that it changed."""
         changed: list[Weight] = []
-        for equals, matrices, scale in self._stacks(weights):
+        for equals, matrices, scale in self._stacks(in_equals(weights)):
             smallest, largest = orthogonal.singular_range(matrices)
             is_off = largest > _HIGHEST if may_lie_below else (largest > _HIGHEST) | (smallest < _LOWEST)
             for weight, own, flags in zip(equals.weights, *map(equals.by_weight, (matrices, is_off)), strict=True):
@@ -102,7 +102,8 @@ class Orthogonality(Projection):
     @override
     def repair(self, weights: Sequence[Weight], occasion: Occasion) -> list[Weight]:
         may_wait = occasion is not Occasion.BATCH or reads_freely(weights[0].tensor)
-        edited = self._seals.broken(weights, by_values=may_wait)
+        if not (edited := self._seals.broken(weights, by_values=may_wait)):
+            return []
         # One that changes before each batch, as a target network's does, is not worth a decomposition each time.
         moved = [weight for weight in edited if weight in self._seals] if occasion is Occasion.BATCH else []
         self.project(moved)

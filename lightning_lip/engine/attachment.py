@@ -129,6 +129,7 @@ class Attachment:
     def _check_before_use(self, weights: Weights) -> None:
         self._refuse_conflicts(weights)
         self.constraint.scope.batches.cache_clear()
+        self.constraint.scope.equals.cache_clear()
         if self.loop is Loop.EVALUATION:
             self._warn_of_change(self.constraint.check(weights, Occasion.EVALUATION), "evaluating")
         else:

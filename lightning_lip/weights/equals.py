@@ -1,6 +1,6 @@
 """Weights whose matrices have one shape, as one stack in which no matrix has more rows than columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,40 +12,56 @@ from lightning_lip.weights.weight import Weight
 _MAX_ENTRIES = 2**22
 
 
+class _Member:
+    def __init__(self, weight: Weight) -> None:
+        form, shape, (rows, columns) = weight.known_form, weight.tensor.shape, weight.matrix_shape
+        rows_axes = form.row_axes(shape)
+        short = rows_axes if rows <= columns else [axis for axis in range(len(shape)) if axis not in rows_axes]
+        self._unflattened = [
+            size for pair in zip(form.parts(len(shape)), form.sizes(shape), strict=True) for size in pair
+        ]
+        self._order = form.order(shape, short)
+        self.shape = weight.count, min(rows, columns), max(rows, columns)
+
+    def unfolded(self, tensor: Tensor) -> Tensor:
+        return tensor.view(self._unflattened).permute(self._order)
+
+
 class Equals:
     """Each method takes a tensor for each weight: the weights, or their gradients. Shards are gathered."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self.weights, self.gain = weights, weights[0].known_form.gain
-        self._are_tall = [rows > columns for rows, columns in (weight.matrix_shape for weight in weights)]
+        self._members = list(map(_Member, weights))
+        self._counts = [weight.count for weight in weights]
 
     def stacked(self, tensors: Sequence[Tensor]) -> Tensor:
         """(L, m, n). It may be a view."""
-        parts = [w.known_form.matrices(whole(tensor.detach())) for w, tensor in zip(self.weights, tensors, strict=True)]
-        parts = [part.mT if is_tall else part for part, is_tall in zip(parts, self._are_tall, strict=True)]
+        pairs = zip(self._members, tensors, strict=True)
+        parts = [member.unfolded(whole(tensor.detach())).reshape(member.shape) for member, tensor in pairs]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def by_weight(self, values: Tensor) -> Sequence[Tensor]:
-        return values.split_with_sizes([weight.count for weight in self.weights])
+        return values.split_with_sizes(self._counts) if len(self._counts) > 1 else [values]
 
     def overwrite(self, tensors: Sequence[Tensor], stack: Tensor) -> None:
-        for weight, tensor, part, is_tall in zip(
-            self.weights, tensors, self.by_weight(stack), self._are_tall, strict=True
-        ):
+        for member, tensor, part in zip(self._members, tensors, self.by_weight(stack), strict=True):
             values = stack.new_empty(tensor.shape) if is_sharded(tensor) else tensor.data
-            unfolded = weight.known_form.unfolded(values)
-            unfolded.copy_((part.mT if is_tall else part).view(unfolded.shape))
+            unfolded = member.unfolded(values)
+            unfolded.copy_(part.view(unfolded.shape))
             if is_sharded(tensor):
                 overwrite(tensor, values)
 
 
-def in_equals(weights: Sequence[Weight]) -> Iterator[Equals]:
+def in_equals(weights: Sequence[Weight]) -> list[Equals]:
     """In an order that is the same on every rank."""
     kinds: dict[object, list[Weight]] = {}
     for weight in weights:
         tensor = weight.tensor
         kind = tuple(sorted(weight.matrix_shape)), weight.known_form.gain, tensor.dtype, tensor.device
         kinds.setdefault(kind, []).append(weight)
+    found: list[Equals] = []
     for group in kinds.values():
         size = max(_MAX_ENTRIES // max(weight.tensor.numel() for weight in group), 1)
-        yield from (Equals(group[start : start + size]) for start in range(0, len(group), size))
+        found += (Equals(group[start : start + size]) for start in range(0, len(group), size))
+    return found

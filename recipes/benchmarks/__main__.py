@@ -6,11 +6,12 @@ import platform
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from recipes.benchmarks import bounds, memory, operators, speed, tightness, traffic
+from recipes.benchmarks import bounds, certified, memory, operators, speed, tightness, traffic
 from recipes.benchmarks.contenders import SVD, TORCHLIP, ours, ours_at, torchs
 from recipes.benchmarks.models import EXPERTS, FULL_SIZE, GROWTH, PENALIZED, WORKLOADS
 from recipes.tables import print_table
@@ -20,6 +21,11 @@ FAST = {**OURS, "Ours, 1 vector": ours(n_vectors=1), "torch, 5 iterations": torc
 # Raced apart, since their long steps would leave the others few rounds.
 SLOW = {"Ours, exact": ours(exact=True), "An SVD of each weight": SVD, "deel-torchlip": TORCHLIP}
 TRAINED = {"torch": torchs(), **FAST, "Ours, 8 vectors": ours(n_vectors=8), "Ours, exact": ours(exact=True)}
+
+
+def _certified(name: str, options: argparse.Namespace) -> Iterator[list[str]]:
+    return certified.rows(*certified.COMPARISONS[name], options.seeds)
+
 
 TABLES: dict[str, Callable[[argparse.Namespace], Iterator[list[str]]]] = {
     "speed": lambda options: speed.beside_torch(WORKLOADS, {**FAST, **options.others}, options.seconds),
@@ -36,6 +42,7 @@ TABLES: dict[str, Callable[[argparse.Namespace], Iterator[list[str]]]] = {
     "stacks": lambda options: bounds.stacks(),
     "audits": lambda options: bounds.audits(),
     "tightness": lambda options: tightness.rows(TRAINED, options.seeds),
+    **{f"certified-{name}": partial(_certified, name) for name in certified.COMPARISONS},
 }
 
 

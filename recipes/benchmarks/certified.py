@@ -62,7 +62,7 @@ def _copy_weights(trained: nn.Module, plain: nn.Module, example: Tensor) -> None
     torch.testing.assert_close(plain(example), trained(example), rtol=1e-4, atol=1e-4)
 
 
-def train(task: Task, contender: Contender, seed: int) -> tuple[Any, float]:
+def train(task: Task, contender: Contender, seed: int, batches: int | None = None) -> tuple[Any, float]:
     """The model with plain layers, and the fit's seconds."""
     torch.manual_seed(seed)
     model, data = task.model(), task.data()
@@ -70,7 +70,9 @@ def train(task: Task, contender: Contender, seed: int) -> tuple[Any, float]:
     contender.rewrite(network)
     torch.manual_seed(seed)
     start = clock()
-    quiet_trainer(contender.callbacks(), max_epochs=task.epochs).fit(model, datamodule=data)
+    quiet_trainer(contender.callbacks(), max_epochs=task.epochs, limit_train_batches=batches).fit(
+        model, datamodule=data
+    )
     seconds = clock() - start
     batch = next(iter(data.train_dataloader()))
     _copy_weights(network, plain, batch if isinstance(batch, Tensor) else batch[0])
@@ -80,6 +82,8 @@ def train(task: Task, contender: Contender, seed: int) -> tuple[Any, float]:
 
 def rows(task: Task, contenders: Mapping[str, Contender], seeds: int) -> Iterator[list[str]]:
     """The mean of the seeds, and in brackets the lowest. Contenders take turns, and times are over the last one's."""
+    for contender in contenders.values():  # The first fit pays for imports, and for reading the data.
+        train(task._replace(epochs=1), contender, 0, batches=2)
     runs = [[train(task, each, seed) for each in contenders.values()] for seed in range(seeds)]
     for index, name in enumerate(contenders):
         scores = [task.score(each[index][0]) for each in runs]
@@ -99,8 +103,9 @@ def _distance(model: Critic) -> dict[str, float]:
 
 
 DENSE = Task(Certified, "net", MNIST, 20, _certified)
-CONVOLUTIONAL = DENSE._replace(model=partial(Certified, "convolutional"))
-INFINITY = DENSE._replace(model=partial(Certified, p=math.inf, margin=0.3, temperature=20.0))
+DENSE_AND_FASTER = DENSE._replace(model=partial(Certified, lr=1e-2))
+CONVOLUTIONAL = DENSE._replace(model=partial(Certified, "convolutional", lr=1e-2))
+INFINITY = DENSE._replace(model=partial(Certified, p=math.inf, margin=0.25, temperature=50.0, lr=1e-2))
 WASSERSTEIN = Task(partial(Critic, lr=1e-2, width=256, sorts=True), "critic", TwoSamples, 3, _distance)
 
 TORCHLIP = Contender(_in_torchlips_layers)
@@ -112,3 +117,11 @@ BOUNDED_CONVOLUTIONS = Contender(
         Orthogonalization(types="Linear"),
     ]
 )
+
+COMPARISONS: dict[str, tuple[Task, dict[str, Contender]]] = {
+    "dense": (DENSE, {"Orthogonalization": ORTHOGONAL, "deel-torchlip": TORCHLIP}),
+    "faster": (DENSE_AND_FASTER, {"Orthogonalization": ORTHOGONAL, "deel-torchlip": TORCHLIP}),
+    "convolutional": (CONVOLUTIONAL, {"Ours": BOUNDED_CONVOLUTIONS, "deel-torchlip": TORCHLIP}),
+    "infinity": (INFINITY, {"OperatorNormCap": ROWS}),
+    "wasserstein": (WASSERSTEIN, {"Orthogonalization": ORTHOGONAL, "deel-torchlip": TORCHLIP}),
+}

@@ -17,6 +17,12 @@ from recipes.networks import perceptron
 RADIUS = 0.5
 
 
+class _Digits(TensorDataset):
+    def __getitems__(self, indices: list[int]) -> tuple[Tensor, ...]:
+        """A batch at once. Sample by sample, it would take as long as a step."""
+        return self[indices]
+
+
 class MNIST(LightningDataModule):
     def __init__(self, batch_size: int = 128) -> None:
         super().__init__()
@@ -24,7 +30,7 @@ class MNIST(LightningDataModule):
 
     @override
     def train_dataloader(self) -> DataLoader[Any]:
-        return DataLoader(TensorDataset(*mnist.load()[0]), self.batch_size, shuffle=True)
+        return DataLoader(_Digits(*mnist.load()[0]), self.batch_size, shuffle=True, collate_fn=list)
 
 
 class Classifier(LipschitzMixin, LightningModule):

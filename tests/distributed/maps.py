@@ -1,6 +1,7 @@
 """Scenarios with watched layers, stacks, LoRA and BatchNorm. Each rank runs them, and saves what it saw."""
 
 from itertools import product
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lip import BatchNormCap, LipschitzMixin, LipschitzMonitor, SpectralNormalization, SpectralPenalty
+from lightning_lip import (
+    BatchNormCap,
+    LipschitzMixin,
+    LipschitzMonitor,
+    OperatorNormCap,
+    Orthogonalization,
+    SpectralNormalization,
+    SpectralPenalty,
+)
+from lightning_lip.functional import orthogonal
 from tests.adapted import with_lora
 from tests.custom_layers import Equalized, mixed_network
 from tests.distributed.launch import run_scenarios, save
@@ -21,6 +31,9 @@ from tests.helpers import Regressor, doubles, make_trainer, mlp
 CASES = {
     "maps": (mixed_network, lambda: SpectralNormalization({"*": 1.0, "4": 2.0}, blocks={"4": 3})),
     "relative": (mixed_network, lambda: SpectralNormalization(1.002, mode="cap", relative=True)),
+    "orthogonal": (mixed_network, lambda: Orthogonalization(0.8, blocks={"4": 3})),
+    "rows": (mixed_network, lambda: OperatorNormCap(p="inf")),
+    "columns": (mlp, lambda: OperatorNormCap(0.5, p=1, q=2)),
     "lora": (
         lambda seed=0: with_lora(mlp(seed=seed), ["0", "2"]),
         lambda: SpectralNormalization(1.002, mode="cap", relative=True),
@@ -65,6 +78,17 @@ def fsdp(ranks):
     for name, by_layer in product(CASES, (False, True)):
         result = run(name, lambda net: shard(net, by_layer), ranks)  # noqa: B023
         save(f"{'layered' if by_layer else 'fsdp'}_{name}", result)
+
+
+def rounding(ranks):
+    """Rank 1's products round otherwise."""
+    net, retract = mlp().double(), orthogonal.retract
+    with (
+        patch.object(orthogonal, "retract", lambda *a, **k: retract(*a, **k) * (1 - 1e-9 * dist.get_rank())),
+        Orthogonalization().attach(model := DistributedDataParallel(net)),
+    ):
+        fit(model, ranks)
+    save("rounding", net.state_dict())
 
 
 def attached_first(ranks):

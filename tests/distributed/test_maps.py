@@ -13,7 +13,10 @@ from tests.helpers import mlp
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     return Job(
-        "maps", 2, ["fsdp", "ddp", "attached_first", "batch_norm", "talking", "routed"], tmp_path_factory.mktemp("two")
+        "maps",
+        2,
+        ["fsdp", "ddp", "rounding", "attached_first", "batch_norm", "talking", "routed"],
+        tmp_path_factory.mktemp("two"),
     )
 
 
@@ -26,6 +29,10 @@ def test_replicas_are_identical_and_equal_one_process_from_the_first_outputs_on(
     torch.testing.assert_close(torch.cat([r["first"] for r in results]), expected["first"], rtol=0, atol=1e-8)
     torch.testing.assert_close(results[0]["weights"], expected["weights"], rtol=0, atol=1e-8)
     assert results[0]["rows"] == [pytest.approx(row, rel=1e-6) for row in expected["rows"]]
+
+
+def test_replicas_that_round_differently_stay_identical(two):
+    assert_identical(two["rounding"])
 
 
 def test_relative_limits_are_rank_0s_if_the_ranks_differed_at_first(two):

@@ -75,6 +75,38 @@ def test_two_radii_in_a_collection_stay_apart():
 
 
 @pytest.mark.parametrize(
+    "pair",
+    [((0.5, 2), (1.5, 2)), ((0.6, 2), (0.6, math.inf)), ((0.7071067, 2), (0.7071068, 2)), ((0, 1), (2.0**61 - 1, 1))],
+)
+def test_so_do_any_two_settings_after_a_reset(pair):
+    metrics = MetricCollection({str(index): CertifiedAccuracy(radius, p=p) for index, (radius, p) in enumerate(pair)})
+    for margin in (0.0, 1.0):
+        metrics.reset()
+        metrics.update(torch.tensor([[margin, 0.0]]), torch.tensor([0]), 1.0)
+    assert metrics.compute() == {"0": 1.0, "1": 0.0}
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_the_margin_goes_by_the_norm_and_a_report_must_match(p):
+    model, x = nn.Linear(2, 2, bias=False), torch.tensor([[0.08, 0.0]])
+    model.weight.data = torch.tensor([[1.0, 0.0], [-1.0, 0.0]])
+    report, label = audit(model, x, p=p), torch.tensor([0])
+    assert [CertifiedAccuracy(radius, p=p)(model(x), label, report) for radius in (0.079, 0.081)] == [1, 0]
+    with pytest.raises(ValueError, match=f"The report is for p={p:g}, but this metric is for p="):
+        CertifiedAccuracy(0.1, p=1 if p == 2 else 2).update(model(x), label, report)
+
+
+def test_format_1s_state_loads():
+    metric = CertifiedAccuracy(0.5)
+    metric.persistent(True)
+    metric.load_state_dict(
+        {"certified": torch.tensor(1), "total": torch.tensor(1), "radius_key": torch.tensor(hash(0.5))}
+    )
+    metric.update(torch.zeros(1, 2), torch.tensor([0]), 1.0)
+    assert metric.compute() == 0.5
+
+
+@pytest.mark.parametrize(
     ("logits", "target", "lipschitz", "message"),
     [
         (torch.zeros(2, 1), torch.tensor([0, 0]), 1.0, "2 or more classes"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recipes.benchmarks import memory, operators, speed, tightness
+from recipes.benchmarks import certified, memory, operators, speed, tightness
 from recipes.benchmarks.contenders import PLAIN, SVD, ours, torchs
 from recipes.benchmarks.models import experts, square_layers
 
@@ -18,6 +18,7 @@ TINY = {"tiny": square_layers(2, 16)}
         (lambda: speed.monitor(TINY, steps=50), 2),
         (lambda: speed.profile(TINY, {"ours": ours()}, steps=2), 2),
         (lambda: operators.rows({"tiny": ({"kernel_size": 1}, 2)}, steps=2), 2),
+        (lambda: certified.rows(certified.DENSE._replace(epochs=1), {"ours": certified.ORTHOGONAL}, seeds=1), 2),
         (lambda: memory.peaks(TINY), 2),
     ],
 )

@@ -1,6 +1,7 @@
 """Each recipe and config for a few steps. What full runs reach is in docs/recipes.md."""
 
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -35,6 +36,16 @@ def test_each_config_trains_and_logs_to_wandb(config, monkeypatch, capsys):
     assert [
         row["lipschitz/sigma_max"] > 0 for row in wandb_files.history(directory) if "lipschitz/sigma_max" in row
     ] == [True]
+
+
+def test_the_certified_recipe_plots_its_curve_to_a_file_and_to_wandb(monkeypatch):
+    run(monkeypatch, "certified", "--trainer.max_epochs=2", "--trainer.devices=1")
+    directory = Path("runs", "certified_orthogonal")
+    assert Image.open(directory / "certified.png").width > 500
+    (table,) = directory.rglob("media/table/certified_accuracy*.json")
+    radii, shares = zip(*json.loads(table.read_bytes())["data"], strict=True)
+    assert list(shares) == sorted(shares, reverse=True)
+    assert np.interp(1.0, radii, shares) > 0.4
 
 
 def test_the_main_job_goes_offline_by_itself_where_there_is_no_login(tmp_path):
