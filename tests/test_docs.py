@@ -59,6 +59,7 @@ CLAIMS = {
         lambda v: logs_in_a_fit(v.Critic, v.data, "gradient"),
     ],
     "bounds.md": [lambda v: has_bounds_round(v.report, v.model, v.images[:4]) and 0 <= v.certified <= 1],
+    "certificates.md": [lambda v: is_normalized(v.model) and v.certified > 0.7],
     "extending.md": [
         lambda v: lightning_lip.audit(v.model, v.x).upper_bound == math.inf,
         lambda v: torch.allclose(v.model[0].weight.grad, 2 * v.excess * top_direction(v.model[0].weight), atol=1e-3),
