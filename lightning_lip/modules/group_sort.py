@@ -37,10 +37,8 @@ class GroupSort(nn.Module):
         if self.group_size != 2:
             return groups.sort(dim + 1).values.flatten(dim, dim + 1)
         # Faster than a sort. `minimum` and `maximum` would halve the gradient at a tie, as on an image's background.
-        first, second = groups.unbind(dim + 1)
-        is_swapped = first > second
-        pair = torch.where(is_swapped, second, first), torch.where(is_swapped, first, second)
-        return torch.stack(pair, dim + 1).flatten(dim, dim + 1)
+        is_swapped = torch.gt(*groups.detach().unbind(dim + 1))
+        return groups.gather(dim + 1, torch.stack([is_swapped, ~is_swapped], dim + 1).long()).flatten(dim, dim + 1)
 
     @override
     def extra_repr(self) -> str:
