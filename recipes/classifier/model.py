@@ -20,7 +20,7 @@ RADIUS = 0.5
 class _Digits(TensorDataset):
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, ...]:
         """A batch at once. Sample by sample, it would take as long as a step."""
-        return self[indices]
+        return tuple(tensor[indices] for tensor in self.tensors)
 
 
 class MNIST(LightningDataModule):

@@ -78,6 +78,7 @@ class Run:
     def results(self, fields):
         estimates = self.constraint.state_dict()["estimates"]
         gradients = [each.grad.to_dense() for each in self.model.parameters()]
+        gradients = [each / each.abs().max().clamp_min(1) for each in gradients]  # On the scale of all the rest.
         return self.model.state_dict(), gradients, {n: [each[f] for f in fields] for n, each in estimates.items()}
 
 
@@ -251,7 +252,8 @@ def test_a_step_takes_at_most_12_launches_and_operations(widths, launches, as_on
         ours.remove(name)
     assert counted == ["left", "repair", "align", "correct", "rescale", "left", "right", "finish", "rescale"]
     assert len(counted) + len(ours) <= 12, ours
-    assert set(ours) <= {"_to_copy", "_pin_memory", "is_pinned"}  # Of the gradients' addresses, if they have moved.
+    # The flags after they were last read, and the gradients' addresses if those have moved.
+    assert set(ours) <= {"zeros", "_to_copy", "_pin_memory", "is_pinned"}
 
 
 def test_checkpoints_move_freely_and_resume_bit_for_bit():

@@ -38,7 +38,7 @@ def _top_eigenvector(gram: tl.tensor) -> tl.tensor:
         gram = gram / tl.sqrt(tl.sum(gram * gram))
         for _squaring in range(4):
             gram = tl.dot(gram, gram, input_precision="ieee")
-    strongest = _row(gram, tl.argmax(_diagonal(gram), 0))
+    strongest = _row(gram, tl.argmax(finite(_diagonal(gram)), 0))
     return finite(strongest / tl.sqrt(tl.sum(strongest * strongest)))
 
 
