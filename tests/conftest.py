@@ -18,6 +18,10 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection walks all that was imported, which takes half a second.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports what is still frozen as leaked.
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -10,16 +10,17 @@ from tqdm.auto import tqdm
 from lightning_lip.bounds.audit import ROUNDING, checked_order, examine
 from lightning_lip.bounds.example import checked_example, first_samples
 from lightning_lip.bounds.isolation import untouched
+from lightning_lip.bounds.logits import read_logits
 from lightning_lip.bounds.margins import lead_constants
 from lightning_lip.bounds.network import Network
+from lightning_lip.bounds.upper import Walk
 from lightning_lip.functional.numerics import round_down, working_dtype
 from lightning_lip.functional.precision import never_compiled
 
 # The lower bound serves only as a cross-check here.
 _STEPS = 2
-_MAX_BATCH_VALUES = 2**20
-_COMPARED_SAMPLES = 4
 _SHOWN_CAUSES = 3
+_BATCH_DEPENDENT = "a sample's logits depend on the rest of its batch"
 
 
 @never_compiled
@@ -45,44 +46,26 @@ def certify(module: nn.Module, inputs: Tensor, *, p: float = 2) -> tuple[Tensor,
     p = checked_order(p)
     samples, network = checked_example(module, inputs, p), Network(module)
     with untouched(module, samples.device):
-        first = first_samples(network, samples[:1])
-        logits = torch.cat(
-            [_logits(network, part) for part in samples.split(max(_MAX_BATCH_VALUES // first.numel(), 1))]
-        )
-        scores = torch.cat([torch.zeros_like(logits), logits], dim=1) if logits.shape[1] == 1 else logits
-        best, predictions = scores.max(dim=1)
-        report, walk = examine(network, first, p, _STEPS, tqdm(disable=True))
-        causes = [f"for {name}, {why}" for name, why in report.unbounded.items()]
-        if not causes and not _stand_alone(network, samples, logits):
-            causes = ["a sample's logits depend on the rest of its batch"]
-        if walk is None or causes or report.upper_bound == math.inf:
-            shown = "; ".join(causes[:_SHOWN_CAUSES]) or "the product of its layers' constants overflows"
-            warnings.warn(f"Every radius is 0, because the model has no finite bound: {shown}.", stacklevel=3)
-            radii = torch.zeros_like(best)
+        logits = read_logits(network, samples, inputs.detach())
+        found = _bounded_walk(network, samples, p, stand_alone=logits.stand_alone)
+        if isinstance(found, str):
+            warnings.warn(f"Every radius is 0, because the model has no finite bound: {found}.", stacklevel=3)
+            radii = torch.zeros_like(logits.leads[:, 0])
         else:
-            leaders, rows = predictions.unique(return_inverse=True)
-            constants = lead_constants(walk, leaders, logits.shape[1])[rows] * (1 + ROUNDING)
-            each = ((best[:, None] - scores) / constants).scatter_(1, predictions[:, None], math.inf)
-            radii = torch.where(scores.isfinite().all(dim=1), each.nan_to_num_(0.0, math.inf).amin(dim=1), 0.0)
-    return predictions.to(inputs.device), round_down(radii, working_dtype(inputs.dtype)).to(inputs.device)
+            leaders, rows = logits.predictions.unique(return_inverse=True)
+            constants = lead_constants(found, leaders, logits.width)[rows] * (1 + ROUNDING)
+            each = (logits.leads / constants).scatter_(1, logits.predictions[:, None], math.inf)
+            radii = each.nan_to_num_(0.0, math.inf).amin(dim=1).clamp_min_(0)
+    return logits.predictions.to(inputs.device), round_down(radii, working_dtype(inputs.dtype)).to(inputs.device)
 
 
-@torch.no_grad()
-def _logits(network: Network, samples: Tensor) -> Tensor:
-    """(samples, logits), in float64 on the CPU."""
-    outputs = network(samples)
-    shape = outputs[0].shape
-    is_batch = len(samples) == 1 or shape[:1] == samples.shape[:1]
-    if len(outputs) > 1 or not (outputs[0].is_floating_point() and is_batch) or sum(n > 1 for n in shape[1:]) > 1:
-        got = ", ".join(f"{each.dtype} of shape {tuple(each.shape)}" for each in outputs)
-        raise ValueError(f"`certify` needs a model that returns logits, as (samples, classes), but got {got}.")
-    logits: Tensor = outputs[0].reshape(len(samples), -1).cpu().double()
-    return logits
-
-
-def _stand_alone(network: Network, samples: Tensor, logits: Tensor) -> bool:
-    """The bound is that of a batch of one."""
-    together = logits[:_COMPARED_SAMPLES].nan_to_num(0.0, 0.0, 0.0)
-    alone = torch.cat([_logits(network, sample) for sample in samples[:_COMPARED_SAMPLES].split(1)])
-    error = (alone.nan_to_num(0.0, 0.0, 0.0) - together).norm() if alone.shape == together.shape else math.inf
-    return bool(error <= math.sqrt(torch.finfo(samples.dtype).eps) * together.norm())
+def _bounded_walk(network: Network, samples: Tensor, p: float, *, stand_alone: bool) -> Walk | str:
+    """Over one sample. Or else why there is none."""
+    report, walk = examine(
+        network, first_samples(network, samples[:1] if stand_alone else samples), p, _STEPS, tqdm(disable=True)
+    )
+    if walk is not None and report.upper_bound < math.inf:
+        return walk if stand_alone else _BATCH_DEPENDENT
+    causes = [f"for {name}, {why}" for name, why in report.unbounded.items()]
+    causes = causes if stand_alone else [_BATCH_DEPENDENT, *causes]
+    return "; ".join(causes[:_SHOWN_CAUSES]) or "the product of its layers' constants overflows"

@@ -44,6 +44,11 @@ class NormCap(Projection):
                 f"OperatorNormCap cannot bound {arguments.listing(tied)}, which is shared by layers that may apply it "
                 "in different ways, as an embedding and a head do. Untie it, or list it in `exclude`."
             )
+        if others := [weight.name for weight in weights if self._maps.has_other_lines(weight)]:
+            raise ValueError(
+                f"OperatorNormCap cannot bound {arguments.listing(others)}, which its layer also applies transposed, "
+                "or reshapes into a kernel. Give each use a weight of its own shape, or list it in `exclude`."
+            )
 
     def _cap(self, weight: Weight, *, may_wait: bool) -> bool:
         """Returns whether it is known to have changed."""

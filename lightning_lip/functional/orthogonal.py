@@ -14,6 +14,8 @@ _BLIND_ITERATIONS = 4
 _MAX_ITERATIONS = 26
 # Aiming this many roundings short keeps rounding from carrying σ₁ past 1.
 _ROUNDINGS = 16
+# In a longer sum of like terms, the rounding errors would add up to more than that.
+_MAX_SUMMED = 2048
 
 
 def tangent_part(gradients: Tensor, matrices: Tensor) -> Tensor:
@@ -40,9 +42,12 @@ def singular_range(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 def _excess(matrices: Tensor) -> Tensor:
     """WWᵀ − I."""
-    gram = torch.bmm(matrices, matrices.mT)
-    gram.diagonal(dim1=1, dim2=2).sub_(1 - _ROUNDINGS * torch.finfo(gram.dtype).eps)
-    return gram
+    first, *others = matrices.split(_MAX_SUMMED, dim=2)
+    gram = torch.bmm(first, first.mT)
+    for part in others:
+        gram = widest(gram).add_(torch.bmm(part, part.mT))
+    gram.diagonal(dim1=1, dim2=2).sub_(1 - _ROUNDINGS * torch.finfo(matrices.dtype).eps)
+    return gram.to(matrices.dtype)
 
 
 def _norm_bound(symmetric: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ class MarginLoss(nn.Module):
     A 1-Lipschitz network cannot scale up its own logits. The temperature does that for it, and the margin asks
     for a lead that certifies a radius of about margin / √2.
 
-    It takes what `nn.CrossEntropyLoss` takes. One logit for each sample means two classes, split at 0.
+    It takes what `nn.CrossEntropyLoss` takes. One logit for each sample means two classes, split at 0, whose
+    labels are 0 and 1, or −1 and 1.
 
     Args:
         margin: The lead that the true class should have.
@@ -33,8 +34,8 @@ class MarginLoss(nn.Module):
 
     @override
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        if logits.shape[1:] in ((), (1,)) and target.numel() == logits.numel():
-            score, target = logits.flatten(), target.flatten()
+        if logits.shape[1:2] in ((), (1,)) and target.numel() == logits.numel():
+            score, target = logits.flatten(), target.flatten() * (target.flatten() != -1)
             logits = torch.stack([torch.zeros_like(score), score], dim=1)
             target = torch.stack([1 - target, target], dim=1) if target.is_floating_point() else target
         if logits.ndim > 1 and target.is_floating_point() and target.shape == logits.shape:

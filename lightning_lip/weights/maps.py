@@ -173,6 +173,13 @@ class Maps:
         self._reform(forms)
         self._agreed.update(plain_name(weight.name) for weight in decided)
 
+    @staticmethod
+    def has_other_lines(weight: Weight) -> bool:
+        """Whether a call has shown rows and columns that its form lacks, which σ₁ does not mind."""
+        if not (weight.watched and (sighting := _sighting(weight))):
+            return False
+        return sighting.is_also_transposed or bool(sighting.input_size and weight.tensor.ndim < 3)
+
     def give_up(self, weights: Sequence[Weight]) -> None:
         """Take the guess for those that no call has shown. A later call still corrects it."""
         unseen = [w for w in weights if w.watched and w.guess and w.form is None and not w.is_lazy]

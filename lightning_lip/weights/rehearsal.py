@@ -26,6 +26,7 @@ class Sighting(NamedTuple):
     is_term: bool = False
     input_size: Size = ()  # The largest that it convolved.
     has_failed: bool = False
+    is_also_transposed: bool = False
 
 
 class _Detaching(TorchFunctionMode):
@@ -43,7 +44,9 @@ def _sighting(findings: Findings, shape: Sequence[int]) -> Sighting:
     problem = findings.problem or ("is applied as several different maps" if findings.uses and not form else None)
     sizes = [use.input_size for use in findings.uses if use.input_size]
     size = tuple(map(max, zip(*sizes, strict=False)))
-    return Sighting(form, problem, findings.is_in_product, findings.is_term and not findings.uses, size)
+    is_term = findings.is_term and not findings.uses
+    is_also_transposed = form is not None and any(set(use.inputs) & set(form.outputs) for use in findings.uses)
+    return Sighting(form, problem, findings.is_in_product, is_term, size, is_also_transposed=is_also_transposed)
 
 
 def _at(layer: nn.Module, path: str) -> Tensor:

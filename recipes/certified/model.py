@@ -49,9 +49,9 @@ class Certified(LightningModule):
         lr: float = 3e-3,
     ) -> None:
         super().__init__()
-        self.net, self.p, self.lr = NETWORKS[network](), float(p), lr
-        if self.p not in RADII:
+        if p not in (*RADII, "2", "inf", ".inf"):
             raise ValueError(f"`p` must be 2 or 'inf', but got {p!r}.")
+        self.net, self.p, self.lr = NETWORKS[network](), 2.0 if p in (2, "2") else math.inf, lr
         self.loss = MarginLoss(margin, temperature)
 
     @override

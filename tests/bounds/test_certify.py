@@ -97,6 +97,7 @@ def test_an_attack_flips_nothing_inside_the_radii_and_much_beyond_them(p):
     [
         (lambda x: x.exp(), r"aten.exp.*its slope has no bound"),
         (lambda x: x * 2 if x.sum() > 0 else x, "`torch.export` cannot trace"),
+        (lambda x: F.batch_norm(x, None, None, training=True), "depend on the rest of its batch"),
         (lambda x: x * len(x), "depend on the rest of its batch"),
         (lambda x: x + x.mean(0), "depend on the rest of its batch"),
     ],
@@ -110,11 +111,33 @@ def test_without_a_bound_the_radii_are_0_and_a_warning_says_why(function, cause)
     assert not radii.any()
 
 
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, 8), (torch.float16, 64), (torch.float32, 2**19)])
+@pytest.mark.parametrize("runs_in_float64", [True, False])
+def test_rounded_logits_do_not_overstate_a_radius(dtype, bias, runs_in_float64):
+    identity, x = torch.eye(2, dtype=dtype), torch.tensor([[0.033, 0.029]], dtype=dtype)
+    model = nn.Sequential(nn.Linear(2, 2), Function(lambda x: x if runs_in_float64 else x @ identity)).to(dtype)
+    model[0].weight.data, model[0].bias.data = identity, torch.full((2,), bias, dtype=dtype)
+    exact = (x[0, 0].item() - x[0, 1].item()) / math.sqrt(2)
+    assert certify(model, x)[1].item() == pytest.approx(exact if runs_in_float64 else 0, rel=1e-5)
+
+
+def test_a_batch_whose_first_samples_hide_that_they_depend_on_it():
+    x = torch.zeros(6, 2, dtype=torch.bfloat16)
+    x[4:, 0] = torch.tensor([0.5, -0.5])
+    with pytest.warns(UserWarning, match="depend on the rest of its batch"):
+        assert not certify(Function(lambda x: x - x.mean(0) + 10), x)[1].any()
+
+
+def test_a_masked_class_does_not_count():
+    model = Function(lambda x: x.masked_fill(torch.tensor([False, False, True]), -math.inf))
+    assert certify(model, torch.tensor([[2.0, 1.0, 9.0]]), p=1)[1].item() == pytest.approx(1)
+
+
 def test_ties_overflows_and_classes_that_cannot_be_overtaken():
     model = nn.Linear(1, 2)
     model.weight.data, model.bias.data = torch.tensor([[4.0], [-4.0]]), torch.zeros(2)
     assert certify(model, torch.tensor([[0.5], [0.0], [0.0], [0.0], [3e38]]))[1].tolist() == pytest.approx(
-        [0.5, 0, 0, 0, 0]
+        [0.5, 0, 0, 0, 3e38]
     )
     model.weight.data, model.bias.data = torch.ones(2, 1), torch.tensor([1.0, 0.0])
     assert certify(model, torch.zeros(1, 1))[1].item() == math.inf

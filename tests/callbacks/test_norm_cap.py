@@ -123,6 +123,16 @@ def test_what_is_refused():
         OperatorNormCap(p=2)
     with pytest.raises(ValueError, match="got inf→1"):
         OperatorNormCap(p=INF, q=1)
+    for layer in (
+        Custom((2, 6), lambda x, w: F.conv1d(x, w.view(2, 2, 3))),
+        Custom((2, 5), lambda x, w: F.linear(x, w).relu() @ w),
+        Custom((3, 2, 3), lambda x, w: F.conv_transpose1d(F.conv1d(x, w), w)),
+    ):
+        with (
+            OperatorNormCap(p=1).attach(layer),
+            pytest.raises(ValueError, match="transposed, or reshapes into a kernel"),
+        ):
+            layer(torch.zeros(1, 2, 5))
     tied = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
     tied[1].weight = tied[0].weight
     with pytest.raises(ValueError, match=r"'0.weight', which is shared by layers"):

@@ -73,6 +73,15 @@ def test_weights_of_no_rank_or_low_rank_are_filled_in(fill):
     assert_holds(of_layers(model))
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(50_000, 10), (1_000_000, 2)])
+def test_rounding_does_not_add_up_along_a_long_row(inputs, outputs):
+    layer = nn.Linear(inputs, outputs)
+    nn.init.ones_(layer.weight)
+    Orthogonalization().attach(layer)
+    for values in random_steps(layer, 0.0, steps=2):
+        assert_holds(values)
+
+
 def test_a_step_that_destroys_the_rank():
     model = mlp()
     Orthogonalization().attach(model)

@@ -36,12 +36,13 @@ def test_margin_loss_follows_its_formula_for_every_kind_of_target():
     torch.testing.assert_close(loss(logits[..., 0], labels[:, 0]), expected[1:, 0].mean())
 
 
-@pytest.mark.parametrize("shape", [(6,), (6, 1)])
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (1, 1, 2, 3)])
 @pytest.mark.parametrize("dtype", [torch.long, torch.float32, torch.bool])
 def test_one_logit_means_two_classes(shape, dtype):
     scores, labels = torch.randn(6), torch.tensor([0, 1, 1, 0, 1, 0])
     expected = F.softplus(-4 * ((2 * labels - 1) * scores - 1.5)).mean()
     torch.testing.assert_close(MarginLoss(1.5, 4)(scores.view(shape), labels.to(dtype)), expected)
+    torch.testing.assert_close(MarginLoss(1.5, 4)(scores, 2.0 * labels - 1), expected)
 
 
 @pytest.mark.parametrize(
