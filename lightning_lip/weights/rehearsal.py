@@ -45,7 +45,7 @@ def _sighting(findings: Findings, shape: Sequence[int]) -> Sighting:
     sizes = [use.input_size for use in findings.uses if use.input_size]
     size = tuple(map(max, zip(*sizes, strict=False)))
     is_term = findings.is_term and not findings.uses
-    is_also_transposed = form is not None and any(set(use.inputs) & set(form.outputs) for use in findings.uses)
+    is_also_transposed = any(set(use.inputs) & set(findings.uses[0].outputs) for use in findings.uses)
     return Sighting(form, problem, findings.is_in_product, is_term, size, is_also_transposed=is_also_transposed)
 
 

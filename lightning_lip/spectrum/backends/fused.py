@@ -2,14 +2,13 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
-from triton.runtime.interpreter import InterpretedFunction
 from typing_extensions import override
 
 from lightning_lip import arguments, messages
@@ -28,7 +27,7 @@ from lightning_lip.weights.sharding import dense_gradient
 from lightning_lip.weights.stretches import stretches_of
 from lightning_lip.weights.weight import Weight
 
-_IS_INTERPRETED = isinstance(products.left, InterpretedFunction)
+_IS_INTERPRETED = triton.knobs.runtime.interpret  # Each kernel has read this when it was defined.
 _OLDEST_GPU = (8, 0)  # The first with products of float64 matrices.
 
 
@@ -40,10 +39,7 @@ def _runs_on(device: torch.device) -> bool:
 
 def launch(kernel: Any, programs: int, table: Tensor, *operands: object) -> None:
     # The interpreter computes with NumPy, which would warn of each division by zero.
-    context: AbstractContextManager[Any] = (
-        np.errstate(all="ignore") if _IS_INTERPRETED else torch.cuda.device(table.device)
-    )
-    with context:
+    with np.errstate(all="ignore") if _IS_INTERPRETED else torch.cuda.device(table.device):
         kernel[(programs,)](table, *operands, num_warps=WARPS)
 
 
