@@ -19,10 +19,11 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
 DispatchMode = TorchDispatchMode
+flattened, unflattened = tree_flatten, tree_unflatten
 
 
 def tensors_in(nested: Any) -> list[Tensor]:

@@ -1,0 +1,109 @@
+"""Inputs and outputs that are tuples, lists or dicts of tensors, and count as one vector for each sample."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_lip import arguments
+from lightning_lip.internals import of_torch
+
+# A position or a key in the model's result. None stands for all of it.
+Part = int | str | None
+
+
+class Nest:
+    """A nested input. Its floating-point `tensors` vary, and its other leaves, such as labels, are held fixed."""
+
+    def __init__(self, name: str, nested: Any) -> None:
+        self._leaves, self._structure = of_torch.flattened(nested)
+        self._places = [
+            i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point()
+        ]
+        self.tensors: list[Tensor] = [self._leaves[i] for i in self._places]
+        if not self.tensors or any(tensor.ndim == 0 or tensor.numel() == 0 for tensor in self.tensors):
+            raise ValueError(
+                f"`{name}` must be a floating-point tensor with samples on axis 0, or a tuple, list or dict of them, "
+                f"but got {described(nested)}. For token ids, pass their embeddings and the part of the model that "
+                "takes those."
+            )
+        if len({len(tensor) for tensor in self.tensors}) > 1:
+            raise ValueError(
+                f"Each floating-point tensor in `{name}` must have the same samples on axis 0, but got "
+                f"{described(nested)}. Pass what is not a sample's own through `args` or `kwargs`."
+            )
+
+    @property
+    def fixed(self) -> list[Any]:
+        return [leaf for i, leaf in enumerate(self._leaves) if i not in self._places]
+
+    def with_tensors(self, tensors: Sequence[Tensor], fixed: Sequence[Any] | None = None) -> Any:
+        varying, others = iter(tensors), iter(self.fixed if fixed is None else fixed)
+        leaves = [next(varying if i in self._places else others) for i in range(len(self._leaves))]
+        return of_torch.unflattened(leaves, self._structure)
+
+
+def described(value: Any) -> str:
+    """For a message: the types and shapes, without the values."""
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    if type(value) is dict:
+        return "{" + ", ".join(f"{key!r}: {described(item)}" for key, item in value.items()) + "}"
+    if type(value) in (list, tuple) and len(value) <= 8:
+        return "[" + ", ".join(map(described, value)) + "]"
+    return type(value).__name__
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, (list, tuple)):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return None
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """Unlike torch's pytrees, it opens subclasses and dataclasses that nobody has registered."""
+    parts = _parts(value)
+    return [value] if parts is None else [leaf for part in parts.values() for leaf in leaves_of(part)]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+
+
+def checked_part(output: Any) -> Part:
+    if output is None or isinstance(output, str):
+        return output
+    try:
+        return arguments.whole_number("output", output)
+    except ValueError:
+        raise ValueError(f"`output` must be a position or a key, such as 0 or 'logits', but got {output!r}.") from None
+
+
+def _picked(result: Any, output: int | str) -> Any:
+    parts = _parts(result)
+    if parts is None:
+        raise ValueError(f"`output={output!r}` picks from a tuple or dict, but the model returned {described(result)}.")
+    if output in parts:
+        return parts[output]
+    if isinstance(output, int) and -len(parts) <= output < len(parts):
+        return list(parts.values())[output]
+    raise ValueError(f"The model's result has no part {output!r}. Choose `output` among {arguments.listing(parts)}.")
+
+
+def output_tensors(result: Any, output: Part = None) -> list[Tensor]:
+    """All the tensors of a model's result, or of one part of it."""
+    result = result if output is None else _picked(result, output)
+    tensors = tensors_in(result)
+    # Any other object may hold tensors, which would go uncounted.
+    others = [leaf for leaf in leaves_of(result) if not isinstance(leaf, (Tensor, int, float, str, type(None)))]
+    if others or not tensors:
+        raise ValueError(
+            "The model must return a tensor, or a tuple or dict of them, but returned "
+            f"{type(others[0] if others else result).__name__}. `output` can pick one part of a result."
+        )
+    return tensors
