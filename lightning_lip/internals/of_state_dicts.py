@@ -9,6 +9,8 @@ Metadata = Mapping[str, Mapping[str, Any]]
 
 # The attribute under which the result of `torch.compile` holds the model.
 COMPILED = "_orig_mod"
+# Those of activation checkpointing and FSDP1. They are in the paths of modules and of metadata, but not in keys.
+HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # What `load_state_dict(assign=True)` leaves in the metadata that it was given.
 ASSIGNED = "assign_to_params_buffers"
 

@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp.fully_sharded_data_parallel import FSDP_WRAPPED_MODULE
 from torch.nn.utils import parametrize, prune
 
 from lightning_lip import SpectralNormalization
@@ -77,9 +79,19 @@ def test_the_vectors_show_the_axis(api, layer, shape, dims):
         assert_reproduces(trained(api(layer(), dim=dim), x), layer(), x)
 
 
+def test_short_vectors_that_only_favour_another_axis_get_it_with_a_warning():
+    old, x = HOOK(nn.Linear(2, 2), dim=1), torch.randn(4, 2)
+    with torch.no_grad():
+        old.weight_orig.copy_(torch.tensor([[1.0, 2.0], [0.0, 0.5]]))
+        old.weight_u.copy_(torch.tensor([1.0, 2.0001]))
+        old.weight_v.copy_(torch.tensor([1.0, 0.0]))
+    with pytest.warns(UserWarning, match="do not prove which axis"):
+        assert_reproduces(old, nn.Linear(2, 2), x)
+
+
 def test_vectors_that_were_never_iterated_get_the_default_axis_and_one_warning():
     old, plain = (nn.Sequential(*(wrap(nn.Linear(16, 16)) for _ in range(3))) for wrap in (HOOK, lambda each: each))
-    with pytest.warns(UserWarning, match=r"'0.weight', '1.weight', '2.weight' do not show which axis"):
+    with pytest.warns(UserWarning, match=r"'0.weight', '1.weight', '2.weight' do not prove which axis"):
         assert_reproduces(old, plain, torch.randn(4, 16))
 
 
@@ -167,6 +179,20 @@ def test_a_plain_state_dict_that_only_needs_new_names():
     assert_reproduces(old, nn.Linear(3, 2), x, within(old, "critic").state_dict(), prefix="critic")
 
 
+def test_an_averaged_model_leaves_its_counter_outside_the_prefix():
+    old = torch.optim.swa_utils.AveragedModel(PARAMETRIZATION(nn.Linear(3, 2)))
+    assert_reproduces(old, nn.Linear(3, 2), torch.randn(4, 3), prefix="module")
+
+
+def test_metadata_is_found_behind_activation_checkpointing():
+    old, x = checkpoint_wrapper(PARAMETRIZATION(Versioned(3, 2))), torch.randn(4, 3)
+    assert_reproduces(old, Versioned(3, 2), x)
+    assert_reproduces(old, checkpoint_wrapper(Versioned(3, 2)), x)
+    old.parametrizations.weight.append(nn.Tanh())
+    with pytest.raises(ValueError, match="further parametrization"):
+        convert(old.state_dict(), Versioned(3, 2))
+
+
 def test_the_private_names_of_state_dicts():
     layer = nn.BatchNorm1d(2)
     state = layer.state_dict()
@@ -174,6 +200,7 @@ def test_the_private_names_of_state_dicts():
     layer.load_state_dict(state, assign=True)
     assert of_state_dicts.metadata_of(state)[""][of_state_dicts.ASSIGNED]
     assert f"{of_state_dicts.COMPILED}.weight" in torch.compile(layer, backend="eager").state_dict()
+    assert (next(checkpoint_wrapper(layer).named_children())[0], FSDP_WRAPPED_MODULE) == of_state_dicts.HIDDEN
 
 
 def test_the_error_names_where_the_state_dict_lies():
@@ -191,6 +218,8 @@ def test_the_error_names_where_the_state_dict_lies():
         ("old.ckpt", "but got a value of type str."),
         (nn.ModuleDict({"G": other, "D": old}).state_dict(), "pass `prefix='D'`."),
         (nn.ModuleDict({"D": old, "ema": old}).state_dict(), "pass `prefix='D'` or `prefix='ema'`."),
+        (within(old, "module.D.module").state_dict(), "pass `prefix='module.D'`."),
+        (nn.ModuleDict({"G": other, "module": old}).state_dict(), "pass `prefix='module'`."),
         (within(plain, "D").state_dict(), "pass `prefix='D'`."),
     ]:
         with pytest.raises(ValueError, match=r"state.dict|no spectrally normalized weight of `module`") as error:
@@ -210,7 +239,9 @@ def test_what_cannot_be_converted_is_named(api):
         ((state, build()), {"coeff": 0}, "`coeff` must be"),
         ((build(), state), {}, "`module` must be the plain model, but got a value of type OrderedDict"),
         ((build().state_dict(), build()), {}, "Load it as it is"),
-        (({}, build()), {}, "It lacks 'net.0.weight'"),
+        ((nn.Linear(2, 2, bias=False).state_dict(), nn.Linear(2, 2)), {}, "It lacks 'bias'"),
+        ((nn.Linear(3, 2).state_dict(), nn.Linear(2, 2)), {}, "The shapes differ for 'weight'"),
+        (({key: value.numpy() for key, value in state.items()}, build()), {}, "must map names to tensors"),
     ]:
         with pytest.raises(ValueError, match=cause):
             convert(*arguments, **options)

@@ -167,6 +167,7 @@ def test_a_batch_norm_that_may_have_been_capped_is_named():
         ({"weight_orig": (2, 3), "weight_mask": (2, 3)}, "'0.weight_mask'"),
         ({"weight_g": (2, 1), "weight_v": (2, 3)}, "'0.weight_g'"),
         ({"parametrizations.weight.original": (2, 3)}, "'0.parametrizations.weight.original'"),
+        ({"weight": (2, 3), "parametrizations.bias.original": (2,)}, "'0.parametrizations.bias.original'"),
     ],
 )
 def test_unknown_keys_are_named_even_beside_a_layer_that_converts(shapes, named):

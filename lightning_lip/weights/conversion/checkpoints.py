@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_lip import arguments
 from lightning_lip.internals.of_state_dicts import metadata_of, with_metadata
-from lightning_lip.weights.conversion.names import split, unwrapped
+from lightning_lip.weights.conversion.names import split, under, unwrapped
 
 State = Mapping[str, Any]
 
@@ -58,46 +58,38 @@ def state_dict_in(checkpoint: Any, expected: State, prefix: str) -> State:
         holders = [name for name, each in inner.items() if _shapes(each)]
     if holders and access not in holders:
         raise ValueError(f"This is no state dict, but holds one. Pass `{'` or `'.join(holders[:8])}`.")
-    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+    is_dict = isinstance(state, Mapping)
+    if not (is_dict and _shapes(state) and all(isinstance(key, str) for key in state)):
+        got = "a dict that does not" if is_dict else f"a value of type {type(state).__name__}"
         raise ValueError(
             "`state_dict` must map names to tensors, as the result of `torch.load(path)` or `model.state_dict()` "
-            f"does, but got a value of type {type(state).__name__}."
+            f"does, but got {got}."
         )
-    return _part(state, prefix) if prefix else state
+    return _part(state, prefix.removesuffix(".")) if prefix else state
 
 
 def _part(state: State, prefix: str) -> State:
-    start = f"{unwrapped(prefix.removesuffix('.'))}."
-
-    def within(entries: State) -> dict[str, Any]:
-        found = {}
-        for key, value in entries.items():
-            parts = key.split(".")
-            cuts = (cut for cut in range(len(parts) + 1) if f"{unwrapped('.'.join(parts[:cut]))}." == start)
-            if (cut := next(cuts, None)) is not None:
-                found[".".join(parts[cut:])] = value
-        return found
-
-    if not (entries := within(state)):
+    if not (entries := under(prefix, state)):
         firsts = dict.fromkeys(unwrapped(key).partition(".")[0] for key in state)
         raise ValueError(f"No key starts with the `prefix` {prefix!r}. They start with {arguments.listing(firsts)}.")
-    return with_metadata(entries, within(metadata_of(state)))
+    return with_metadata(entries, under(prefix, metadata_of(state)))
 
 
-def _parts(state: State) -> dict[str, State]:
-    """The entries of each submodule, by its path."""
+def _parts_like(model: State, state: State) -> list[str]:
+    """The paths of the submodules in `state` that are most like the model."""
     parts: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in state.items():
-        names = unwrapped(key).split(".")
+        names = key.split(".")
         for cut in range(len(names)):
             parts[".".join(names[:cut])][".".join(names[cut:])] = value
-    return dict(parts)
+    paths = _most_like(model, parts)
+    return [path for path in paths if not path or path.rpartition(".")[0] not in paths]  # A wrapper, or what it holds.
 
 
 def advice_on_misfit(state: State, expected: State) -> str:
     """For keys that are not the model's. Often one of the two is a part of the other."""
-    if (prefixes := _most_like(expected, _parts(state))) and "" not in prefixes:
+    if (prefixes := _parts_like(expected, state)) and "" not in prefixes:
         return f"If `module` is a part of what was saved, pass {' or '.join(f'`prefix={p!r}`' for p in prefixes[:8])}."
-    if not prefixes and (paths := _most_like(state, _parts(expected))):
+    if not prefixes and (paths := _parts_like(state, expected)):
         return f"If only a part of `module` was saved, pass that part: {arguments.listing(paths)} would fit."
     return "Pass the same model, built without `spectral_norm`."

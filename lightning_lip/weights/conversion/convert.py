@@ -20,7 +20,8 @@ class _Pairing:
 
     def __init__(self, checkpoint: Mapping[str, Any], module: nn.Module, prefix: str) -> None:
         self.weights = all_weights(module)
-        self.layers = dict(module.named_modules(remove_duplicate=False))
+        self.modules = dict(module.named_modules(remove_duplicate=False))
+        self.layers = {names.as_in_keys(path): layer for path, layer in self.modules.items()}
         self.expected = module.state_dict()
         self.state = state_dict_in(checkpoint, self.expected, prefix)
         self.places = names.places(self.state, self.expected)
@@ -125,4 +126,4 @@ def convert_spectral_norm_state_dict(
     if coeff is not None:
         doubts |= dict.fromkeys(steep_batch_norms(layers, converted, coeff), Doubt.BATCH_NORM)
     warn_of(doubts)
-    return with_metadata(converted, names.moved_metadata(metadata_of(state), layers))
+    return with_metadata(converted, names.moved_metadata(metadata_of(state), pairing.modules))

@@ -12,8 +12,8 @@ from lightning_lip.weights.conversion.names import join
 
 class Doubt(Enum):
     AXIS = (
-        "The saved vectors of {} do not show which axis was normalized, as when a layer has never been called in "
-        "training. Conversion takes torch's default `dim`."
+        "The saved vectors of {} do not prove which axis was normalized, as when a layer has never been called in "
+        "training. Conversion takes torch's default `dim`, unless they clearly fit another better."
     )
     VECTOR = (
         "{} had a parametrization that saves nothing. Conversion takes it for `spectral_norm`, which divides a "

@@ -19,7 +19,7 @@ def _sigmas(saved: SavedWeight, weight: Tensor, layer: nn.Module | None, is_cap:
     assert layout.u is not None
     u = saved[layout.u].flatten().to(weight)
     v = saved[layout.v].flatten().to(weight) if layout.v else None
-    readings = list(as_matrices(weight, u, None if layout.iterates else v))
+    readings = list(as_matrices(weight, u, None if layout.iterates else v, conjugates=layout.conjugates))
     if is_cap and v is not None:
         readings += as_convolutions(weight, u, v, layer)
     if not readings:
@@ -49,11 +49,10 @@ def _on_any_axis(
 ) -> tuple[Reading, Doubt | None]:
     best = min(divisors, key=lambda reading: reading.misfit)
     rivals = [each for each, divisor in divisors.items() if not divisor.isclose(divisors[best], 1e-5, 0, True)]
+    usual = next((reading for reading in divisors if reading.way == int(isinstance(layer, TRANSPOSED))), None)
     if all(best.rules_out(rival) for rival in rivals):
-        return best, None
-    # As before a layer's first call, when its vectors are still random.
-    axis = int(isinstance(layer, TRANSPOSED))
-    usual = next((reading for reading in divisors if reading.way == axis), None)
+        # Before a layer's first call its vectors are random. Short ones then beat the usual axis now and again.
+        return best, Doubt.AXIS if usual and usual in rivals and best.evidence < usual.evidence + 7 else None
     if usual is None or (usual in rivals and best.is_likelier(usual)):
         ways = " or ".join(map(str, divisors))
         raise ValueError(f"The saved vectors of {saved.name!r} do not show if it was normalized {ways}. {WAY_OUT}")

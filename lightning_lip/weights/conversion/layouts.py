@@ -23,7 +23,7 @@ class Layout:
         record: A key that tells this layout from others, and that eval mode does not read.
         extras: A pattern for further keys that may be there, and that eval mode does not read.
         versions: The entries that it may have in the layer's metadata, each with the version that we know.
-        conjugates: Whether σ takes the conjugate of a complex u.
+        conjugates: Whether it takes the conjugate transpose of what is complex, and not the plain one.
         iterates: Whether eval mode first takes a step of the power iteration from u. Such code counts rows on
             the first axis, where the rest lets users choose it.
         caps: Whether W is only scaled down, to a `coeff` that is not saved. Such projects may measure a convolution
@@ -103,7 +103,8 @@ class SavedWeight:
     def is_complete(self) -> bool:
         if not all(isinstance(self.entries.get(key), Tensor) for key in self._needed):
             return False
-        return self.layout.u is not None or self[self.layout.raw].ndim == 1
+        # Any parametrization without state leaves these keys. Of a bias or a scale, it is seldom `spectral_norm`.
+        return self.layout.u is not None or (self[self.layout.raw].ndim == 1 and self.attribute == "weight")
 
 
 def raw_attribute(key: str, layout: Layout) -> str | None:

@@ -1,13 +1,15 @@
 """Matching saved keys to a model's, whatever wrappers either side was in."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from copy import deepcopy
+from typing import Any
 
-from lightning_lip.internals.of_state_dicts import COMPILED, Metadata
+from lightning_lip.internals.of_state_dicts import COMPILED, HIDDEN, Metadata
 
 # `DistributedDataParallel`, `DataParallel` and hand-written `SpectralNorm` wrappers all hold a `module`.
-_WRAPPERS = ("module", COMPILED)
+_WRAPPERS = ("module", COMPILED, *HIDDEN)
 
 
 def split(key: str) -> tuple[str, str]:
@@ -23,6 +25,17 @@ def join(path: str, name: str) -> str:
 
 def unwrapped(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def as_in_keys(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in HIDDEN)
+
+
+def under(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries at or beneath a path, without it. Wrappers on the way there may be left out of `prefix`."""
+    wrappers = rf"(?:(?:{'|'.join(_WRAPPERS)})\.)*?"
+    pattern = re.compile("".join(rf"{wrappers}{re.escape(part)}(?:\.|$)" for part in prefix.split(".")))
+    return {key[match.end() :]: value for key, value in entries.items() if (match := pattern.match(key))}
 
 
 def _nests(paths: Iterable[str]) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 
 def _sine(first: Tensor, second: Tensor) -> float:
@@ -22,33 +23,33 @@ class Reading:
         image: Wv. Where v was not saved, it is the direction of Wᴴu.
         misfit: The sine of the smaller angle. The vector that was iterated last fits exactly, but for rounding and
             any optimizer step since.
-        chance: About how likely random vectors are to fit as well.
+        evidence: Random vectors fit as well with a probability of about 10 to the minus this.
     """
 
     def __init__(self, way: int | tuple[int, int], u: Tensor, image: Tensor, v: Tensor | None, back: Tensor) -> None:
         self.way, self.image = way, image
         sines = [(_sine(saved, made), len(saved)) for saved, made in ((u, image), (v, back)) if saved is not None]
         self.misfit = min(sine for sine, _ in sines)
-        self.chance = math.prod(sine ** (size - 1) for sine, size in sines)
+        reals = 2 if u.is_complex() else 1
+        self.evidence = -reals * sum((size - 1) * math.log10(sine) for sine, size in sines)
 
     def __str__(self) -> str:
         return f"along axis {self.way}" if isinstance(self.way, int) else f"on inputs of size {self.way}"
 
     def rules_out(self, other: "Reading", caution: int = 1) -> bool:
         """Short vectors fit by luck, and a nearly symmetric matrix fits on both axes, so both margins are needed."""
-        return self.chance < 1e-4**caution and self.misfit < other.misfit / 2.0**caution
+        return self.evidence > other.evidence + 4 * caution and self.misfit < other.misfit / 2.0**caution
 
     def is_likelier(self, other: "Reading") -> bool:
         """By more than the luck of vectors that were never iterated, though that may be no proof."""
-        is_closer = self.chance < 1e-3 and self.misfit < other.misfit / 2
-        return is_closer or (self.chance < 1e-10 and other.chance > 1e-4)
+        return self.evidence > other.evidence + (2.5 if self.misfit < other.misfit / 2 else 8)
 
 
-def as_matrices(weight: Tensor, u: Tensor, v: Tensor | None) -> Iterator[Reading]:
+def as_matrices(weight: Tensor, u: Tensor, v: Tensor | None, *, conjugates: bool) -> Iterator[Reading]:
     for axis, rows in enumerate(weight.shape):
         if rows == len(u) and (v is None or rows * len(v) == weight.numel()):
             matrix = weight.movedim(axis, 0).reshape(rows, -1)
-            back = matrix.mH @ u
+            back = (matrix.mH if conjugates else matrix.T) @ u
             yield Reading(axis, u, matrix @ (F.normalize(back, dim=0) if v is None else v), v, back)
 
 
@@ -63,5 +64,5 @@ def as_convolutions(weight: Tensor, u: Tensor, v: Tensor, layer: nn.Module | Non
         if len(weight) * math.prod(outputs) == len(u):
             inputs = v.reshape(1, -1, *size)
             image = F.conv2d(inputs, weight, None, layer.stride, layer.padding)
-            back = nn.grad.conv2d_input(inputs.shape, weight, u.view_as(image), layer.stride, layer.padding)
+            back = conv2d_input(inputs.shape, weight, u.view_as(image), layer.stride, layer.padding)
             yield Reading(size, u, image.flatten(), v, back.flatten())

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_lip.arguments import listing
 from lightning_lip.weights.conversion.checkpoints import State, advice_on_misfit
@@ -59,15 +59,20 @@ def check_ties(weights: Sequence[Weight], converted: Mapping[str, Any], names: C
                 )
 
 
+def _shapes_differ(*values: Any) -> bool:
+    return len({each.shape for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)}) > 1
+
+
 def check_is_renamed(state: State, converted: State, expected: State, *, is_part: bool) -> None:
     """For a state dict in which no layout was found. It passes if all that it needed was new names."""
-    lacks = {
+    faults = {
         "It lacks": [key for key in expected if key not in converted],
         "`module` lacks": [key for key in converted if key not in expected],
+        "The shapes differ for": [key for key in converted if _shapes_differ(converted[key], expected.get(key))],
     }
-    if differences := " ".join(f"{who} {listing(keys)}." for who, keys in lacks.items() if keys):
+    if differences := " ".join(f"{who} {listing(keys)}." for who, keys in faults.items() if keys):
         raise ValueError(
-            "The state dict holds no spectrally normalized weight in a known layout, and its keys are not those of "
+            "The state dict holds no spectrally normalized weight in a known layout, and its entries are not those of "
             f"`module`. {differences} {advice_on_misfit(state, expected)}"
         )
     if state.keys() == converted.keys() and not is_part:
