@@ -23,6 +23,7 @@ from lightning_lip.modules.group_sort import GroupSort
 from lightning_lip.modules.margin_loss import MarginLoss
 from lightning_lip.penalties.gradient import GradientPenalty
 from lightning_lip.penalties.mixin import LipschitzMixin
+from lightning_lip.penalties.path_length import PathLengthPenalty
 from lightning_lip.penalties.spectral import SpectralPenalty
 from lightning_lip.weights.conversion import convert_spectral_norm_state_dict
 from lightning_lip.weights.layers import WeightMap, register_layer
@@ -40,6 +41,7 @@ __all__ = [
     "MarginLoss",
     "OperatorNormCap",
     "Orthogonalization",
+    "PathLengthPenalty",
     "SpectralNormalization",
     "SpectralPenalty",
     "WeightClipping",

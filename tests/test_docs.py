@@ -57,6 +57,7 @@ CLAIMS = {
     "api.md": [
         lambda v: logs_in_a_fit(v.Classifier, v.data, "gradient", "spectral"),
         lambda v: logs_in_a_fit(v.Critic, v.data, "gradient"),
+        lambda v: torch.isclose(v.for_the_critic, v.the_same) and v.gan.get_penalty("path_length").running_mean > 0,
     ],
     "bounds.md": [lambda v: has_bounds_round(v.report, v.model, v.images[:4]) and 0 <= v.certified <= 1],
     "certificates.md": [lambda v: is_normalized(v.model) and v.certified > 0.7],

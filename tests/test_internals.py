@@ -18,7 +18,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn.utils import prune
 
-from lightning_lip.internals import of_lightning, of_torch
+from lightning_lip.internals import of_layers, of_lightning, of_torch
 from tests.callbacks.test_training_loops import Wrapper
 from tests.helpers import Regressor, adam, make_loader, make_trainer
 
@@ -85,6 +85,13 @@ def test_nested_tensors_bases_and_a_layers_own_tables():
     layer.register_forward_hook(print)
     assert list(of_torch.forward_hooks(layer).values()) == [print]
     assert of_torch.parameter_table(layer)["weight"] is layer.weight
+
+
+def test_a_layers_table_of_buffers_holds_those_that_are_none():
+    layer = nn.BatchNorm1d(2, track_running_stats=False)
+    assert of_layers.buffer_table(layer)["running_mean"] is None
+    of_layers.buffer_table(layer)["running_mean"] = mean = torch.ones(2)
+    assert layer.running_mean is mean
 
 
 def test_the_tensors_that_an_operation_writes():

@@ -17,6 +17,20 @@ from lightning_lip.weights.sharding import is_sharded
 from lightning_lip.weights.weight import Weight
 
 
+def _all_wrappers() -> list[DistributedDataParallel]:
+    """A model does not know its wrapper."""
+    if not dist.is_initialized():
+        return []
+    return [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+
+
+def ranks_that_train(module: nn.Module) -> Ranks:
+    """Those of the DDP that holds the module's parameters now. With none, each rank goes on alone."""
+    own = set(map(id, module.parameters()))
+    groups = {each.process_group for each in _all_wrappers() if not own.isdisjoint(map(id, each.parameters()))}
+    return Ranks.of_group(groups.pop()) if len(groups) == 1 else Ranks()
+
+
 class Replicas:
     """Ranks that a trainer has named."""
 
@@ -57,9 +71,8 @@ class FoundReplicas(Replicas):
         return any(map(of_torch.is_joining, self._own))
 
     def start(self, undo: ExitStack) -> None:
-        # A model does not know its wrapper, which may be made before `attach` or after it.
-        if dist.is_initialized():
-            self._wrappers.update(each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        # The wrapper may be made before `attach` or after it.
+        self._wrappers.update(_all_wrappers())
         undo.enter_context(register_module_module_registration_hook(self._note_parent))
 
     def _note_parent(self, parent: nn.Module, *_: Any) -> None:

@@ -1,17 +1,18 @@
-"""The gradient penalty: where it is taken, and its forms."""
+"""The gradient penalty: its forms, and what it makes of several outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_lip import arguments
-from lightning_lip.functional.double_backward import twice_differentiable
-from lightning_lip.functional.jacobian import jacobian_norms
-from lightning_lip.functional.precision import is_casting, without_autocast
+from lightning_lip import arguments, messages
+from lightning_lip.functional.jacobian import as_rows, frobenius_norms, jacobian_norms
+from lightning_lip.functional.nesting import Nest, Part, checked_part, described
+from lightning_lip.functional.own_pass import Call, measured, measured_in_own_pass, sample_outputs
+from lightning_lip.functional.points import PLACES, points_at
+from lightning_lip.functional.precision import never_compiled
 
 FORMS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "two_sided": lambda norm, target: (norm - target).square(),
@@ -19,101 +20,99 @@ FORMS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "one_sided_squared": lambda norm, target: (norm - target).relu().square(),
     "zero_centered": lambda norm, target: norm.square(),
 }
-REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "jacobian": lambda outputs: outputs,
-    "sum": lambda outputs: outputs.sum(dim=1, keepdim=True),
-    "mean": lambda outputs: outputs.mean(dim=1, keepdim=True),
+# From (batch, outputs) and the inputs, each sample's g.
+REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "jacobian": jacobian_norms,
+    "sum": lambda rows, *rest, **options: jacobian_norms(rows.sum(dim=1, keepdim=True), *rest, **options),
+    "mean": lambda rows, *rest, **options: jacobian_norms(rows.mean(dim=1, keepdim=True), *rest, **options),
+    "frobenius": frobenius_norms,
 }
-PLACES = ("interpolates", "real", "fake", "perturbed")
 
 
-def _checked_samples(name: str, samples: Tensor | None, at: str) -> Tensor:
-    if not isinstance(samples, Tensor):
-        raise ValueError(f"A gradient penalty at {at!r} needs `{name}` as a tensor, but got {type(samples).__name__}.")
-    if not samples.is_floating_point():
-        raise ValueError(
-            f"A gradient penalty needs floating-point inputs, but `{name}` is {samples.dtype}. For token ids, "
-            "override `penalty_inputs(batch)` to return their embeddings, and set `module` to the part of "
-            "the network that takes them."
-        )
-    if samples.ndim == 0 or samples.numel() == 0:
-        raise ValueError(f"`{name}` must hold samples along axis 0, but has shape {tuple(samples.shape)}.")
-    return samples.detach()
+class ScoresNotice:
+    """Warns once where `reduce` was left out, and the outputs look like several scores of a critic."""
 
+    def __init__(self, form: str) -> None:
+        self._is_r1, self._has_warned = form == "zero_centered", False
 
-def _points(real: Tensor | None, fake: Tensor | None, at: str) -> Tensor:
-    if at == "fake":
-        return _checked_samples("fake", fake, at)
-    real = _checked_samples("real", real, at)
-    if at == "real":
-        return real
-    if at == "perturbed":  # DRAGAN (Kodali et al., 2017)
-        other = real + 0.5 * real.std(correction=0) * torch.rand_like(real)
-    else:
-        other = _checked_samples("fake", fake, at)
-        if other.shape != real.shape:
-            raise ValueError(
-                "Interpolation needs `real` and `fake` of one shape, but got "
-                f"{tuple(real.shape)} and {tuple(other.shape)}. Make as many fakes as the batch has samples."
+    def __call__(self, outputs: list[Tensor], count: int) -> None:
+        has_one_channel = any(tensor.shape[1:2] in ((), (1,)) for tensor in outputs)
+        if count > 1 and (self._is_r1 or has_one_channel) and not self._has_warned:
+            self._has_warned = True
+            messages.warn(
+                "The network gives several outputs for each sample, so by default the gradient penalty takes σ₁ of "
+                'their Jacobian. R1 and WGAN-GP on a patch or multi-scale critic add the scores up: pass reduce="sum". '
+                'If you do mean σ₁, pass reduce="jacobian".'
             )
-    # Ranks are often seeded alike. Each then takes its own part of one draw, as one process would on the whole batch.
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    share = torch.rand(ranks, len(real), *[1] * (real.ndim - 1), dtype=real.dtype, device=real.device)[rank]
-    return share * real + (1 - share) * other
 
 
-def _usable(value: Any, widen: bool) -> Any:
-    """The same input, in a form that autograd can record."""
-    if isinstance(value, Tensor):
-        if widen and value.dtype == torch.float16:
-            return value.float()
-        return value.clone() if value.is_inference() else value
-    if type(value) in (list, tuple):
-        return type(value)(_usable(item, widen) for item in value)
-    if type(value) is dict:
-        return {key: _usable(item, widen) for key, item in value.items()}
-    return value
+def checked_reduction(reduce: str | None, form: str) -> tuple[str, ScoresNotice | None]:
+    return (
+        ("jacobian", ScoresNotice(form)) if reduce is None else (arguments.one_of("reduce", reduce, REDUCTIONS), None)
+    )
 
 
-def _per_sample(outputs: object, batch: int) -> Tensor:
-    if not isinstance(outputs, Tensor):
-        raise ValueError(
-            f"A gradient penalty needs a network that returns one tensor, but it returned "
-            f"{type(outputs).__name__}. Point it at a submodule or method that returns the scores alone."
-        )
-    if batch > 1 and outputs.shape[:1] != (batch,):
-        raise ValueError(
-            f"The network must return one output for each of the {batch} samples on axis 0, but returned "
-            f"shape {tuple(outputs.shape)}."
-        )
-    return outputs.reshape(batch, -1)
+def _norms(
+    reduce: str, notice: ScoresNotice | None, outputs: list[Tensor], inputs: list[Tensor], create_graph: bool
+) -> Tensor:
+    rows = as_rows(outputs, len(inputs[0]))
+    if notice and reduce == "jacobian":
+        notice(outputs, rows.shape[1])
+    return REDUCTIONS[reduce](rows, inputs, create_graph=create_graph)
 
 
+def gradient_norms(
+    fn: Callable[..., Any],
+    real: Any,
+    fake: Any,
+    at: str | None,
+    reduce: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    *,
+    output: Part = None,
+    notice: ScoresNotice | None = None,
+    owner: nn.Module | None = None,
+) -> Tensor:
+    """g for each sample, with the arguments of `gradient_penalty`."""
+    if at is None:
+        at = "real" if fake is None else "interpolates"
+    nest, points = points_at(arguments.one_of("at", at, PLACES), real, fake)
+    return measured_in_own_pass(partial(_norms, reduce, notice), Call(fn, args, kwargs, output, owner), nest, points)
+
+
+@never_compiled
 def gradient_penalty(
-    fn: Callable[..., Tensor],
-    real: Tensor | None,
-    fake: Tensor | None = None,
+    fn: Callable[..., Any],
+    real: Any,
+    fake: Any = None,
     *,
     form: str = "two_sided",
     target: float = 1.0,
     at: str | None = None,
-    reduce: str = "jacobian",
+    reduce: str | None = None,
+    output: Part = None,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """The mean penalty on g, the norm of each sample's input gradient. No gradient reaches the inputs.
 
+    The network's buffers are left as they were.
+
     Args:
-        fn: The network, called as `fn(points, *args, **kwargs)`.
-        real: Samples along axis 0.
-        fake: Generated samples. Interpolation needs them in the shape of `real`.
+        fn: The network, called as `fn(points, *args, **kwargs)`. All the tensors that it returns count as one vector.
+        real: Samples along axis 0. A tuple, list or dict of tensors is passed as one argument, and its
+            floating-point tensors count as one vector.
+        fake: Generated samples. Interpolation needs them nested and shaped as `real` is.
         form: `"two_sided"`, (g − target)²; `"one_sided"`, max(0, g − target); `"one_sided_squared"`;
             or `"zero_centered"`, g².
         target: The norm that the penalty pulls towards.
         at: `"interpolates"`, `"real"`, `"fake"` or `"perturbed"`. By default interpolates when there
             is a `fake`, and otherwise real. Random points come from torch's global generator.
-        reduce: Where a sample has several outputs, `"jacobian"` makes g σ₁ of its Jacobian, which is an
-            estimate past 32 outputs. `"sum"` and `"mean"` reduce the outputs first, as patch critics do.
+        reduce: Where a sample has several outputs, `"jacobian"` makes g σ₁ of its Jacobian, and `"frobenius"` that
+            matrix's Frobenius norm. Both are estimates past 32 outputs. `"sum"` and `"mean"` reduce the outputs first,
+            as patch critics do. By default `"jacobian"`, with a warning if the outputs look like a critic's scores.
+        output: The position or key of the one part of the network's result that counts.
         args: Further inputs, such as class labels. They are not interpolated.
         kwargs: The same, by name.
 
@@ -121,44 +120,49 @@ def gradient_penalty(
         >>> gradient_penalty(lambda x: 3 * x[:, 0], torch.randn(8, 2), torch.randn(8, 2)).item()
         4.0
     """
-    arguments.one_of("form", form, FORMS)
-    arguments.one_of("reduce", reduce, REDUCTIONS)
-    target = arguments.non_negative("target", target)
-    return FORMS[form](gradient_norms(fn, real, fake, at, reduce, args, kwargs), target).mean()
+    form, target = arguments.one_of("form", form, FORMS), arguments.non_negative("target", target)
+    reduce, notice = checked_reduction(reduce, form)
+    norms = gradient_norms(fn, real, fake, at, reduce, args, kwargs, output=checked_part(output), notice=notice)
+    return FORMS[form](norms, target).mean()
 
 
-def gradient_norms(
-    fn: Callable[..., Tensor],
-    real: Tensor | None,
-    fake: Tensor | None,
-    at: str | None,
-    reduce: str,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
+@never_compiled
+def gradient_penalty_from(
+    outputs: Any,
+    inputs: Any,
+    *,
+    form: str = "two_sided",
+    target: float = 1.0,
+    reduce: str | None = None,
+    output: Part = None,
 ) -> Tensor:
-    """g for each sample, with the arguments of `gradient_penalty`."""
-    if at is None:
-        at = "real" if fake is None else "interpolates"
-    if not isinstance(args, (tuple, list)):
-        raise ValueError(f"`args` must be a tuple, such as `(labels,)`, but got {type(args).__name__}.")
-    points = _points(real, fake, arguments.one_of("at", at, PLACES))
-    norms: Tensor = _norms_at(fn, points, reduce, args, dict(kwargs or {}))
-    return norms
+    """`gradient_penalty` from a forward pass that you have already made, such as the one for the loss.
 
+    Args:
+        outputs: What the network returned, with the samples along axis 0.
+        inputs: What it was given, after `requires_grad_()`. Both may be nested. Gradients also reach
+            whatever made the inputs, so detach generated samples first.
+        form: As for `gradient_penalty`, and so are `target`, `reduce` and `output`.
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _norms_at(
-    fn: Callable[..., Tensor], points: Tensor, reduce: str, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Tensor:
-    is_training = torch.is_grad_enabled()
-    device = points.device
-    # No loss scale protects this gradient, so float16 autocast would flush small values to zero.
-    widen = is_casting(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
-    with twice_differentiable(fn), without_autocast(device) if widen else nullcontext():
-        points, args, kwargs = _usable((points, args, kwargs), widen)
-        points = points.requires_grad_()
-        # The copy lets a network start with an in-place operation.
-        outputs = REDUCTIONS[reduce](_per_sample(fn(points.clone(), *args, **kwargs), len(points)))
-        norms = jacobian_norms(outputs, points, create_graph=is_training)
-    # The last bias has no effect on the norms. Adding an empty sum gives it the gradient that DDP awaits.
-    return norms + outputs[:0].sum()
+    Example:
+        >>> real = torch.randn(8, 2).requires_grad_()
+        >>> scores = 3 * real[:, 0]
+        >>> gradient_penalty_from(scores, real, form="zero_centered").item()
+        9.0
+    """
+    form, target = arguments.one_of("form", form, FORMS), arguments.non_negative("target", target)
+    reduce, notice = checked_reduction(reduce, form)
+    points = Nest("inputs", inputs).tensors
+    if unrecorded := [tensor for tensor in points if not tensor.requires_grad]:
+        raise ValueError(
+            f"`inputs` holds {described(unrecorded[0])}, which needs no gradient. Call `requires_grad_()` on it before "
+            "the forward pass, or leave it out of `inputs`."
+        )
+    scores = sample_outputs(outputs, checked_part(output), len(points[0]))
+    if any(tensor.dtype == torch.float16 for tensor in scores):
+        messages.warn(
+            "`gradient_penalty_from` was given a forward pass in float16, where small gradients underflow and no loss "
+            "scale protects them. Use bfloat16, or `gradient_penalty`, whose own pass leaves float16 autocast."
+        )
+    norms = measured(partial(_norms, reduce, notice), scores, points, torch.is_grad_enabled())
+    return FORMS[form](norms, target).mean()

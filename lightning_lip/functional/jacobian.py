@@ -1,7 +1,7 @@
 """The norm of each sample's Jacobian, from a forward pass that autograd has recorded."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,42 +10,53 @@ from lightning_lip.functional.numerics import kept_normal, magnitude, unit, work
 from lightning_lip.functional.precision import full_precision, without_autocast
 
 # Up to this many outputs a sample, the Jacobian is built whole, at one backward pass for each.
-# Past it, Lanczos steps of two passes each keep the cost the same, and the norm is an estimate.
+# Past it the norm is an estimate. For σ₁, Lanczos steps of two passes each keep the cost the same.
 MAX_EXACT_OUTPUTS = 32
 
+# Several tensors count as one vector for each sample.
+Inputs = Tensor | Sequence[Tensor]
 # Gives a multiple of Jv for each sample: (batch, inputs) to (batch, outputs).
 Push = Callable[[Tensor], Tensor]
 
 
-def _pull_back(outputs: Tensor, inputs: Tensor, directions: Tensor, create_graph: bool = False) -> Tensor:
+def as_rows(tensors: Sequence[Tensor], batch: int) -> Tensor:
+    """One vector for each sample, (batch, values)."""
+    rows = [tensor.reshape(batch, -1) for tensor in tensors]
+    return rows[0] if len(rows) == 1 else torch.cat([row.to(rows[0].device) for row in rows], dim=1)
+
+
+def pull_back(outputs: Tensor, inputs: Inputs, directions: Tensor, create_graph: bool = False) -> Tensor:
     """Jᵀd for each sample: (batch, outputs) to (batch, inputs)."""
-    gradient = None
+    tensors = [inputs] if isinstance(inputs, Tensor) else inputs
+    gradients: Sequence[Tensor | None] = ()
     if outputs.requires_grad:
-        (gradient,) = torch.autograd.grad(
-            outputs, inputs, directions, retain_graph=True, create_graph=create_graph, allow_unused=True
+        gradients = torch.autograd.grad(
+            outputs, tensors, directions, retain_graph=True, create_graph=create_graph, allow_unused=True
         )
-    if gradient is None:
+    if all(gradient is None for gradient in gradients):
         raise ValueError(
             "The network's output does not depend on its input through autograd, so it has no input "
             "gradient. Remove any `detach()` or `no_grad()` between the two."
         )
-    return gradient.reshape(len(inputs), -1).to(working_dtype(gradient.dtype))
+    parts = [torch.zeros_like(x) if each is None else each for x, each in zip(tensors, gradients, strict=True)]
+    rows = as_rows(parts, len(outputs))
+    return rows.to(outputs.device, working_dtype(rows.dtype))
 
 
-def _push_by_double_backward(outputs: Tensor, inputs: Tensor) -> Push:
+def _push_by_double_backward(outputs: Tensor, inputs: Inputs) -> Push:
     """Jᵀd is linear in d, so its own gradient with respect to d multiplies by J."""
     placeholder = torch.zeros_like(outputs, requires_grad=True)
-    transposed = _pull_back(outputs, inputs, placeholder, create_graph=True)
+    transposed = pull_back(outputs, inputs, placeholder, create_graph=True)
     return lambda v: torch.autograd.grad(transposed, placeholder, v, retain_graph=True)[0]
 
 
-def _krylov_basis(outputs: Tensor, inputs: Tensor, push: Push) -> Tensor:
+def _krylov_basis(outputs: Tensor, inputs: Inputs, push: Push) -> Tensor:
     """Orthonormal rows (batch, steps, outputs) whose span nearly holds each top left singular vector."""
     dtype = working_dtype(outputs.dtype)
     start = kept_normal(outputs.shape[1], dtype=dtype, device=outputs.device)
     basis = unit(start)[0].expand(len(outputs), 1, -1)
     for _ in range(MAX_EXACT_OUTPUTS // 2 - 1):
-        pulled = unit(_pull_back(outputs, inputs, basis[:, -1]))[0]
+        pulled = unit(pull_back(outputs, inputs, basis[:, -1]))[0]
         row = unit(push(pulled)[:, None].to(dtype))[0]
         with full_precision(row.device):
             for _ in range(2):
@@ -71,7 +82,7 @@ def _top_eigenvector(gram: Tensor) -> Tensor:
     return gram.take_along_dim(strongest_row.view(-1, 1, 1), dim=1)
 
 
-def _most_sensitive_direction(outputs: Tensor, inputs: Tensor, push: Push | None) -> Tensor:
+def _most_sensitive_direction(outputs: Tensor, inputs: Inputs, push: Push | None) -> Tensor:
     """The top left singular vector of each sample's Jacobian, (batch, outputs)."""
     batch, width = outputs.shape
     if width <= MAX_EXACT_OUTPUTS:
@@ -79,22 +90,39 @@ def _most_sensitive_direction(outputs: Tensor, inputs: Tensor, push: Push | None
         basis = identity.expand(batch, -1, -1)
     else:
         basis = _krylov_basis(outputs, inputs, push or _push_by_double_backward(outputs, inputs))
-    rows = torch.stack([_pull_back(outputs, inputs, direction) for direction in basis.unbind(1)], dim=1)
+    rows = torch.stack([pull_back(outputs, inputs, direction) for direction in basis.unbind(1)], dim=1)
     rows /= magnitude(rows)
     with full_precision(rows.device):
         mix = _top_eigenvector((rows @ rows.mT).nan_to_num_(0.0, 0.0, 0.0))
         return unit(mix.to(basis.dtype) @ basis)[0][:, 0]
 
 
-def jacobian_norms(outputs: Tensor, inputs: Tensor, *, create_graph: bool, push: Push | None = None) -> Tensor:
+def jacobian_norms(outputs: Tensor, inputs: Inputs, *, create_graph: bool, push: Push | None = None) -> Tensor:
     """σ₁ of each sample's Jacobian, (batch,), for `outputs` (batch, values) computed from `inputs`.
 
     σ₁ is ‖Jᵀu‖ at the top singular vector u, and so is its gradient with u held fixed. Only that
     last product is therefore recorded. `push` serves only to search for u, and so may be approximate.
     """
-    with without_autocast(inputs.device):
+    with without_autocast(outputs.device):
         is_scalar = outputs.shape[1] == 1
         direction = torch.ones_like(outputs) if is_scalar else _most_sensitive_direction(outputs, inputs, push)
         # Unlike a square root of squares, this norm has a finite gradient at 0.
-        norms: Tensor = torch.linalg.vector_norm(_pull_back(outputs, inputs, direction, create_graph), dim=1)
+        norms: Tensor = torch.linalg.vector_norm(pull_back(outputs, inputs, direction, create_graph), dim=1)
+    return norms
+
+
+def frobenius_norms(outputs: Tensor, inputs: Inputs, *, create_graph: bool) -> Tensor:
+    """The Frobenius norm of each sample's Jacobian, (batch,).
+
+    Past `MAX_EXACT_OUTPUTS` it is ‖Jᵀs‖ for random signs s, whose square has the mean ‖J‖_F² (Hutchinson, 1989).
+    """
+    batch, width = outputs.shape
+    if width <= MAX_EXACT_OUTPUTS:
+        directions = torch.eye(width, dtype=outputs.dtype, device=outputs.device)[:, None].expand(-1, batch, -1)
+    else:
+        directions = 2 * torch.randint_like(outputs, 2)[None] - 1
+    with without_autocast(outputs.device):
+        rows = (pull_back(outputs, inputs, direction, create_graph) for direction in directions)
+        lengths = torch.stack([torch.linalg.vector_norm(row, dim=1) for row in rows])
+        norms: Tensor = torch.linalg.vector_norm(lengths, dim=0)
     return norms

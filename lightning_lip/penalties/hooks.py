@@ -26,6 +26,8 @@ _Around = Callable[[Any, Callable[[], Any], list[Any]], Any]
 
 
 def penalties_of(module: Any) -> PenaltySet:
+    if isinstance(vars(module).get(_ATTRIBUTE), dict):  # A copy that must configure penalties of its own.
+        vars(module)[_LOADED] = vars(module).pop(_ATTRIBUTE)
     if _ATTRIBUTE not in vars(module):
         vars(module)[_ATTRIBUTE] = PenaltySet(module.configure_penalties())
     penalties: PenaltySet = vars(module)[_ATTRIBUTE]
@@ -63,13 +65,13 @@ def _with_penalties(module: Any, output: Any, batch: Any) -> Any:
 
 def _setup(module: Any, hook: Callable[[], Any], inputs: list[Any]) -> Any:
     earlier = vars(module).get(_ATTRIBUTE)
-    if inputs[0] == "fit" and earlier and earlier.has_been_fitted:
+    if inputs[0] == "fit" and isinstance(earlier, PenaltySet) and earlier.has_been_fitted:
         del vars(module)[_ATTRIBUTE]
     return hook()
 
 
 def _teardown(module: Any, hook: Callable[[], Any], inputs: list[Any]) -> Any:
-    if penalties := vars(module).get(_ATTRIBUTE):
+    if isinstance(penalties := vars(module).get(_ATTRIBUTE), PenaltySet):
         penalties.detach()
     return hook()
 

@@ -49,8 +49,8 @@ class LipschitzMixin:
         """Return the penalties. Like `configure_optimizers`, it is called once for each fit."""
         return []
 
-    def penalty_inputs(self, batch: Any) -> Tensor:
-        """Where the automatic gradient penalty is taken. By default, the batch's first tensor."""
+    def penalty_inputs(self, batch: Any) -> Any:
+        """Where the automatic gradient penalty is taken, which may be nested. By default, the batch's first tensor."""
         inputs = _first_tensor(batch)
         if inputs is None:
             raise ValueError(
@@ -62,8 +62,8 @@ class LipschitzMixin:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def lipschitz_penalty(
         self,
-        real: Tensor | None = None,
-        fake: Tensor | None = None,
+        real: Any = None,
+        fake: Any = None,
         *,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
@@ -72,8 +72,9 @@ class LipschitzMixin:
         """The weighted sum of the penalties, each one logged. Nothing more is added to this step's loss.
 
         Args:
-            real: Samples along axis 0. Spectral penalties need none.
-            fake: Generated samples.
+            real: Samples along axis 0, in a tensor or in a tuple, list or dict of them. A path length penalty takes
+                them for its latents, and a spectral penalty needs none.
+            fake: Generated samples, nested in the same way.
             args: Further inputs of the network, such as class labels. They reach it unchanged.
             kwargs: The same, by name.
             only: The name, or names, of the penalties to sum. By default, all.

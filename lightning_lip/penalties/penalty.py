@@ -12,8 +12,8 @@ from lightning_lip.spectrum.ranks import Ranks
 
 
 class PenaltyInputs(NamedTuple):
-    real: Tensor | None
-    fake: Tensor | None
+    real: Any
+    fake: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any] | None
     ranks: Ranks = Ranks()
@@ -44,9 +44,13 @@ class Penalty(ABC):
         """Its arguments as plain values, for the run's config."""
         return {"name": self.name, "weight": self.weight, "every_n_steps": self.every_n_steps}
 
-    def _take_turn(self) -> bool:
-        """Count a training call, and say whether the penalty applies at it."""
-        self._calls += 1
+    @property
+    def _holds_a_callable(self) -> bool:
+        return False
+
+    def _take_turn(self, *, is_repeat: bool) -> bool:
+        """Count a training call, unless it belongs with the last one, and say whether the penalty applies at it."""
+        self._calls += not is_repeat
         return (self._calls - 1) % self.every_n_steps == 0
 
     @abstractmethod

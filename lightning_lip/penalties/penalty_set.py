@@ -1,19 +1,24 @@
 """A module's penalties: their sum, their logs, their checkpoint state, and the check that each is used."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_lip import arguments, saved_state
+from lightning_lip.functional.nesting import tensors_in
+from lightning_lip.penalties.clock import Clock
 from lightning_lip.penalties.penalty import Penalty, PenaltyInputs
 from lightning_lip.strategies import ranks_of
 
 
 class PenaltySet:
+    _clock: Clock | None = None
+
     def __init__(self, configured: Penalty | Sequence[Penalty] | None) -> None:
         if not isinstance(configured, (list, tuple)):
             configured = [] if configured is None else [configured]  # type: ignore[list-item]
@@ -35,17 +40,25 @@ class PenaltySet:
         self._is_attached = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_is_attached": False}
+        return {**vars(self), "_is_attached": False, "_clock": None}
+
+    @override
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A copy of a closure would still call the original's layers, so a copy of the module gets the state alone."""
+        if any(penalty._holds_a_callable for penalty in self.by_name.values()):
+            return dict, (self.state_dict(),)
+        return super().__reduce_ex__(protocol)
 
     def attach(self, module: LightningModule, *, announce: bool = False) -> None:
         for penalty in self.by_name.values():
             if (description := penalty._attach(module)) and announce:
                 rank_zero_info(description)
-        self._is_attached = True
+        self._is_attached, self._clock = True, None
 
     def detach(self) -> None:
         for penalty in self.by_name.values():
             penalty._detach()
+        self._clock = None
 
     def named(self, only: str | Sequence[str] | None) -> list[Penalty]:
         if not self.by_name:
@@ -56,6 +69,12 @@ class PenaltySet:
                 f"No penalty is named {arguments.listing(unknown)}. Choose among {arguments.listing(self.by_name)}."
             )
         return [self.by_name[name] for name in names]
+
+    def _takes_turn(self, penalty: Penalty, module: LightningModule, stage: str | None) -> bool:
+        if stage is None or penalty.every_n_steps == 1:
+            return penalty._take_turn(is_repeat=False)
+        self._clock = self._clock or Clock()
+        return penalty._take_turn(is_repeat=self._clock.is_repeat(penalty.name, module.trainer))
 
     def total(self, module: LightningModule, inputs: PenaltyInputs, only: str | Sequence[str] | None) -> Tensor:
         """The weighted sum. Only training calls advance the counters and the vectors."""
@@ -70,13 +89,13 @@ class PenaltySet:
         for penalty in self.named(only):
             if is_training:
                 self.unused.discard(penalty.name)
-            if (is_training and not penalty._take_turn()) or penalty.weight == 0:
+            if (is_training and not self._takes_turn(penalty, module, stage)) or penalty.weight == 0:
                 if is_training:
                     penalty._idle(module, inputs)
                 continue
             term = penalty.weight * penalty._evaluate(module, inputs, is_training=is_training)
             if stage in _LOG_GROUPS:
-                batch_size = len(inputs.real) if inputs.real is not None else 1
+                batch_size = next((len(each) for each in tensors_in(inputs.real) if each.ndim), 1)
                 key = f"lipschitz/{_LOG_GROUPS[stage]}/{penalty.name.replace('.', '/')}"
                 module.log(key, term, batch_size=batch_size, sync_dist=stage != "train")
             terms.append(term * penalty.every_n_steps if is_training and penalty.every_n_steps > 1 else term)
@@ -126,7 +145,7 @@ _LOG_GROUPS = {
 }
 
 
-def trainer_of(module: LightningModule) -> Trainer | None:
+def trainer_of(module: Any) -> Trainer | None:
     try:
         return module.trainer if hasattr(module.trainer, "state") else None  # Fabric's stand-in has no state.
     except (RuntimeError, AttributeError):  # A LightningModule without a Trainer, or a plain module.

@@ -67,6 +67,11 @@ class Ranks(NamedTuple):
             dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
         return values
 
+    def sum_(self, values: Tensor) -> Tensor:
+        if self.are_many:
+            dist.all_reduce(values, dist.ReduceOp.SUM, self.group)
+        return values
+
     def largest(self, numbers: Sequence[float], device: torch.device) -> Sequence[float]:
         """Each number's largest value on any rank. NCCL needs the weights' device."""
         if not (self.are_many and numbers):

@@ -226,7 +226,7 @@ def test_the_last_bias_gets_a_gradient_as_ddp_requires():
         (torch.sin, (torch.ones(0, 2),), {}, "must hold samples"),
         (torch.sin, (torch.ones(4, 2),), {"args": torch.ones(4)}, r"such as `\(labels,\)`"),
         (torch.sum, (torch.ones(4, 2),), {}, "one output for each of the 4 samples"),
-        (lambda x: (x, x), (torch.ones(4, 2),), {}, "returned tuple"),
+        (lambda x: object(), (torch.ones(4, 2),), {}, "returned object"),
         (torch.detach, (torch.ones(4, 2),), {}, "does not depend on its input"),
     ],
 )

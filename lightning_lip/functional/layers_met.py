@@ -1,0 +1,101 @@
+"""The layers that a penalty's own forward pass meets. It finds them, and leaves their buffers as they were."""
+
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from lightning_lip.functional.double_backward import check_batch_norm, module_of, prepare_layer
+from lightning_lip.functional.missing_derivatives import consumers_in_graph, place_of
+from lightning_lip.functional.nesting import tensors_in
+from lightning_lip.internals.of_layers import buffer_table
+
+_IGNORED = ("ignore", re.compile(r"Using `torch\.compile\(module\)` when there are global hooks"), Warning, None, 0)
+
+
+class LayersMet:
+    """Those of the network's module. A plain function has none, so its layers are found as it calls them.
+
+    `owner` is a module that may hold them, and then gives them their names.
+    """
+
+    def __init__(self, network: object, owner: nn.Module | None, undo: ExitStack) -> None:
+        self.names: dict[nn.Module, str] = {}
+        self._undo, self._thread = undo, threading.get_ident()
+        self._copies: dict[Tensor, Tensor] = {}
+        module = module_of(network)
+        if (known := owner if module is None else module) is not None:
+            self._add(known, prefix="")
+        if module is None:
+            undo.enter_context(register_module_forward_pre_hook(self._meet))
+            undo.enter_context(_without_the_warning_of_global_hooks())
+
+    def _meet(self, layer: nn.Module, _: Any) -> None:
+        if layer not in self.names and threading.get_ident() == self._thread:
+            self._add(layer, prefix=type(layer).__name__)
+            check_batch_norm(self.names[layer], layer)  # The hook that it was just given misses this call.
+
+    def _add(self, module: nn.Module, prefix: str) -> None:
+        for name, layer in module.named_modules(set(self.names), prefix):
+            self.names[layer] = name
+            prepare_layer(name, layer, self._undo)
+            if len(buffer_table(layer)):
+                self._set_aside(layer)
+
+    def _set_aside(self, layer: nn.Module) -> None:
+        """The pass updates copies. Restoring values in place would break the graphs that hold them."""
+        table = buffer_table(layer)
+        if any(map(nn.parameter.is_lazy, [*layer.buffers(recurse=False), *layer.parameters(recurse=False)])):
+            return  # It takes its shape and its values now, and must keep them.
+        # With its attributes, which may count what the buffers hold, or say that they are filled.
+        self._undo.callback(vars(layer).update, dict(vars(layer)))
+        for name, buffer in list(table.items()):
+            self._undo.callback(table.__setitem__, name, buffer)
+            if buffer is not None:
+                if buffer not in self._copies:
+                    self._copies[buffer] = buffer.clone()
+                table[name] = self._copies[buffer]
+
+
+@contextmanager
+def _without_the_warning_of_global_hooks() -> Iterator[None]:
+    """A compiled module gives it. `catch_warnings` would make every other warning show again at each step."""
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORED)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(_IGNORED)
+
+
+@contextmanager
+def marking_places(names: dict[nn.Module, str]) -> Iterator[None]:
+    """Have each node of the autograd graph remember the layer that made it, for an error to name."""
+    places, marked = ["the network"], set[Any]()
+
+    def mark(values: Any) -> None:
+        for node in consumers_in_graph([tensor.grad_fn for tensor in tensors_in(values)], stop=marked):
+            place_of(node, default=places[-1])
+            marked.add(node)
+
+    def enter(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        mark((args, kwargs))
+        kind = type(layer).__name__
+        places.append(f"the layer {names[layer]!r} ({kind})" if names[layer] not in ("", kind) else f"the {kind}")
+
+    def leave(_: nn.Module, __: Any, result: Any) -> None:
+        mark(result)
+        places.pop()
+
+    with ExitStack() as hooks:
+        for layer in names:
+            with suppress(RuntimeError):  # TorchScript takes no hooks, so the layer around it is named.
+                hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(layer.register_forward_hook(leave))
+        yield

@@ -1,0 +1,129 @@
+"""StyleGAN2's path length regularizer, for `LipschitzMixin`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_lip import arguments, messages
+from lightning_lip.engine.replicas import ranks_that_train
+from lightning_lip.functional.double_backward import module_of
+from lightning_lip.functional.jacobian import as_rows, pull_back
+from lightning_lip.functional.nesting import Nest, Part, described
+from lightning_lip.functional.own_pass import Call, measured_in_own_pass
+from lightning_lip.functional.precision import without_autocast
+from lightning_lip.penalties.network import Network, NetworkPenalty
+from lightning_lip.penalties.penalty import PenaltyInputs
+from lightning_lip.penalties.penalty_set import trainer_of
+from lightning_lip.spectrum.ranks import Ranks
+
+
+def _path_lengths(images: list[Tensor], latents: list[Tensor], create_graph: bool) -> Tensor:
+    """‖Jᵀy‖ for Gaussian images y, per pixel and per layer as in the authors' code."""
+    batch = len(latents[0])
+    pixels = sum(math.prod(image.shape[2:]) for image in images)
+    layers = sum(math.prod(latent.shape[1:-1]) for latent in latents)
+    noise = as_rows([torch.randn_like(image) for image in images], batch) / math.sqrt(pixels)
+    with without_autocast(noise.device):
+        gradients = pull_back(as_rows(images, batch), latents, noise, create_graph)
+        lengths: Tensor = torch.linalg.vector_norm(gradients, dim=1) / math.sqrt(layers)
+    return lengths
+
+
+class PathLengthPenalty(NetworkPenalty):
+    """weight · mean (‖Jᵀy‖ − a)², with J a generator's Jacobian for its latents (Karras et al., 2020).
+
+    y is a Gaussian image over the root of its number of pixels, and a is the running mean of the lengths ‖Jᵀy‖. So a
+    step of fixed size in the latents comes to change the image by a fixed amount. It is taken at
+    `lipschitz_penalty(latents)`, for latents of shape (batch, width) or (batch, layers, width), and the squared
+    length is the mean over those layers. Gradients also reach whatever made the latents.
+
+    Args:
+        weight: The factor on the penalty.
+        module: The network from latents to images: the dotted path of a submodule or method, or a callable.
+        decay: The share by which a moves to each batch's mean length, before the penalty is taken. It starts at 0.
+        every_n_steps: Apply it at the first step and every n-th after that, at n times the weight.
+        output: The position or key of the one part of the network's result that counts.
+        name: Its name in `only` and in logs. By default `"path_length"`.
+
+    Example:
+        >>> PathLengthPenalty(module="generator.synthesis", every_n_steps=4).running_mean
+        0.0
+    """
+
+    def __init__(
+        self,
+        weight: float = 2.0,
+        *,
+        module: Network,
+        decay: float = 0.01,
+        every_n_steps: arguments.Count = 1,
+        output: Part = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(weight, "path_length" if name is None else name, every_n_steps, module, output)
+        self.decay = arguments.non_negative("decay", decay)
+        if self.decay > 1:
+            raise ValueError(f"`decay` must be a number from 0 to 1, such as 0.01, but got {decay!r}.")
+        self._mean = torch.zeros((), device="cpu")
+        self._found_ranks: Ranks | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_found_ranks": None}
+
+    @property
+    def running_mean(self) -> float:
+        """a, which is the same on every rank."""
+        return float(self._mean)
+
+    @override
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "decay": self.decay}
+
+    def _ranks(self, module: nn.Module, inputs: PenaltyInputs) -> Ranks:
+        if trainer_of(module):
+            return inputs.ranks
+        if self._found_ranks is None:
+            network = module_of(self._network(module))
+            self._found_ranks = ranks_that_train(module if network is None else network)
+        return self._found_ranks
+
+    def _latents(self, inputs: PenaltyInputs) -> Nest:
+        advice = f"Beside a critic's penalty, call `lipschitz_penalty(latents, only={self.name!r})` for this one."
+        nest = Nest("latents", inputs.real)
+        if any(latent.ndim not in (2, 3) for latent in nest.tensors):
+            raise ValueError(
+                "PathLengthPenalty needs latents of shape (batch, width) or (batch, layers, width), but got "
+                f"{described(inputs.real)}. {advice}"
+            )
+        if inputs.fake is not None:
+            messages.warn(f"PathLengthPenalty was given `real` and `fake`, and takes `real` for its latents. {advice}")
+        return nest
+
+    @override
+    def _evaluate(self, module: nn.Module, inputs: PenaltyInputs, *, is_training: bool) -> Tensor:
+        call, nest = Call(self._network(module), inputs.args, inputs.kwargs, self.output, module), self._latents(inputs)
+        lengths = measured_in_own_pass(_path_lengths, call, nest, nest.tensors)
+        before = self._mean.to(lengths)
+        if not is_training:
+            return (lengths - before).square().mean()
+        sums = torch.stack([lengths.detach().sum(), torch.full_like(before, len(lengths))])
+        total, count = self._ranks(module, inputs).sum_(sums)
+        overall, own = total / count, lengths.mean()
+        after = before.lerp(overall, self.decay)
+        self._mean = torch.where(after.isfinite(), after, before)  # One overflow must not spoil the rest of the run.
+        # The authors' gradient passes through the update of a too. This is each rank's part of that, of value 0.
+        through_the_mean: Tensor = 2 * self.decay * (after - overall) * (own - own.detach())
+        return (lengths - after).square().mean() + through_the_mean
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "running_mean": self._mean.cpu().to(torch.float64, copy=True)}
+
+    @override
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._mean = state["running_mean"].detach().clone()

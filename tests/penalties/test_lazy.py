@@ -1,0 +1,83 @@
+"""Which calls a lazy penalty applies at."""
+
+import gc
+
+import pytest
+import torch
+from torch.optim import optimizer as optimizers
+
+from lightning_lip import GradientPenalty, LipschitzMixin
+from tests.helpers import Regressor, adam, make_loader, make_trainer, mlp
+
+
+class Lazy(LipschitzMixin, Regressor):
+    def __init__(self, every_n_steps=4, optimizer=adam):
+        super().__init__(mlp(20, 4, 1), optimizer)
+        self.every_n_steps, self.applied = every_n_steps, []
+
+    def configure_penalties(self):
+        return [GradientPenalty(every_n_steps=self.every_n_steps)]
+
+    def penalty(self, batch):
+        value = self.lipschitz_penalty(batch[0])
+        self.applied.append(bool(value))
+        return value
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + self.penalty(batch) + self.penalty(batch)
+
+
+def applied(model, batches, ckpt_path=None, **options):
+    trainer = make_trainer(**{"max_epochs": 1, **options})
+    trainer.fit(model, make_loader(outputs=(1,), batches=batches), ckpt_path=ckpt_path)
+    return [index for index, is_applied in enumerate(model.applied) if is_applied]
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_two_calls_in_each_step_count_as_one(accumulate):
+    assert applied(Lazy(16), 64, accumulate_grad_batches=accumulate) == [0, 1, 32, 33, 64, 65, 96, 97]
+
+
+def test_so_do_the_evaluations_of_one_step():
+    model = Lazy(2, lambda parameters: torch.optim.LBFGS(parameters, lr=0.1, max_iter=2))
+    assert applied(model, 3) == [0, 1, 2, 3, 8, 9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    "optimizer_of",
+    [
+        lambda model: model.optimizers(),
+        lambda model: model.optimizers(use_pl_optimizer=False),
+        lambda model: torch.optim.SGD(model.parameters(), 0.01),
+    ],
+    ids=["lightning's", "raw", "new"],
+)
+def test_any_optimizers_step_parts_the_calls_of_one_batch(optimizer_of):
+    class Critic(Lazy):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            for _ in range(3):
+                self.manual_backward(self.penalty(batch) + self.penalty(batch))
+                optimizer_of(self).step()
+
+    assert applied(Critic(), 3) == [0, 1, 8, 9, 16, 17]
+
+
+def test_outside_a_trainer_each_call_counts():
+    model, batch = Lazy(), next(iter(make_loader()))
+    assert [bool(model.penalty(batch)) for _ in range(6)] == [True, False, False, False, True, False]
+
+
+def test_a_resumed_run_goes_on_with_the_count():
+    first = Lazy()
+    assert applied(first, 5) == [0, 1, 8, 9]
+    first.trainer.save_checkpoint("model.ckpt")
+    assert applied(Lazy(), 5, "model.ckpt", max_epochs=2) == [6, 7]
+
+
+def test_no_hook_outlives_the_fit():
+    gc.collect()
+    before, model = len(optimizers._global_optimizer_post_hooks), Lazy()
+    applied(model, 2)
+    assert len(optimizers._global_optimizer_post_hooks) == before
