@@ -49,7 +49,7 @@ def train(session: nox.Session) -> None:
 
 @nox.session
 def recipe(session: nox.Session) -> None:
-    """Run the recipe named first after `--`: toys, wasserstein, sngan, classifier, certified, finetune or compare."""
+    """Run the recipe named after `--`: toys, wasserstein, sngan, patchgan, classifier, certified, finetune, compare."""
     if not session.posargs:
         session.error("Name a recipe, as in `nox -s recipe -- classifier`.")
     install(session, "recipes")

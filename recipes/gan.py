@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_lip import GradientPenalty, LipschitzMixin, SpectralPenalty
+from lightning_lip import GradientPenalty, LipschitzMixin, PathLengthPenalty, SpectralPenalty
 
-Penalties = Sequence[GradientPenalty | SpectralPenalty]
+Penalties = Sequence[GradientPenalty | PathLengthPenalty | SpectralPenalty]
 
 
 class GAN(LipschitzMixin, LightningModule):

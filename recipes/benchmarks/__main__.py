@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from recipes.benchmarks import bounds, certified, memory, operators, speed, tightness, traffic
+from recipes.benchmarks import bounds, certified, memory, operators, shared_pass, speed, tightness, traffic
 from recipes.benchmarks.contenders import SVD, TORCHLIP, ours, ours_at, torchs
 from recipes.benchmarks.models import EXPERTS, FULL_SIZE, GROWTH, PENALIZED, WORKLOADS
 from recipes.tables import print_table
@@ -33,6 +33,7 @@ TABLES: dict[str, Callable[[argparse.Namespace], Iterator[list[str]]]] = {
     "experts": lambda options: speed.stacked(EXPERTS, options.seconds),
     "profile": lambda options: speed.profile(WORKLOADS, OURS, steps=30),
     "penalty": lambda options: speed.gradient_penalty(PENALIZED, options.seconds),
+    "shared-pass": lambda options: shared_pass.rows(PENALIZED, options.seconds),
     "monitor": lambda options: speed.monitor(FULL_SIZE, steps=150),
     "memory": lambda options: memory.peaks(WORKLOADS),
     "scaling": lambda options: memory.scaling(GROWTH, options.seconds),

@@ -14,7 +14,7 @@ from recipes.sngan.model import SNGAN
 
 
 @cache
-def _features() -> nn.Module:
+def digit_classifier() -> nn.Sequential:
     pixels, labels = mnist.load()[0]
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
@@ -26,12 +26,12 @@ def _features() -> nn.Module:
             optimizer.zero_grad()
             nn.functional.cross_entropy(classifier(padded(pixels[batch])), labels[batch]).backward()
             optimizer.step()
-    return features
+    return classifier
 
 
 @torch.no_grad()
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    a, b = (_features()(images.float().cpu()).double().T for images in (first, second))
+    a, b = (digit_classifier()[0](images.float().cpu()).double().T for images in (first, second))
     overlap = torch.linalg.eigvals(a.cov() @ b.cov()).real.clamp_min(0).sqrt().sum()
     return float((a.mean(1) - b.mean(1)).square().sum() + a.cov().trace() + b.cov().trace() - 2 * overlap)
 

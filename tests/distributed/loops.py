@@ -16,6 +16,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_lip import LipschitzMonitor, SpectralNormalization
+from lightning_lip.functional import gradient_penalty_from
+from tests.distributed import slopes
 from tests.distributed.launch import run_scenarios, save
 from tests.distributed.models import BATCH, CONSTRAINTS, network
 from tests.distributed.sharded import gathered
@@ -231,6 +233,19 @@ def fabric(ranks):
         model, optimizer = launcher.setup(net, sgd(net))
         fit(model, own_part(), optimizer, backward=launcher.backward)
         save(f"fabric_{name}", net.state_dict())
+
+
+def penalized(ranks):
+    save("penalized_ddp", slopes.in_a_plain_loop(own_part(), DistributedDataParallel))
+    launcher = Fabric(accelerator="cpu", devices=ranks, strategy="ddp")
+    launcher.launch()
+    save("penalized_fabric", slopes.in_a_plain_loop(own_part(), launcher.setup_module))
+    save("penalized_alone", slopes.in_a_plain_loop(own_data(dist.get_rank())))
+    x = own_part()[0].clone().requires_grad_()
+    try:
+        gradient_penalty_from(shard(network())(x), x)
+    except ValueError as error:
+        save("penalized_shards", str(error))
 
 
 class WithLoss(nn.Module):

@@ -20,11 +20,14 @@ from lightning_lip import (
     GradientPenalty,
     LayerSpectralNorm,
     LipschitzMonitor,
+    PathLengthPenalty,
     SpectralNormalization,
     SpectralPenalty,
     WeightClipping,
 )
 from recipes.benchmarks.traffic import Wiretap
+from recipes.patchgan.model import PatchGAN
+from tests.distributed import slopes
 from tests.distributed.launch import run_scenarios, save
 from tests.distributed.models import CONSTRAINTS, SET_UPS, Model, train, train_with_edits, trainer
 from tests.helpers import AtBatch, mlp, svd_sigmas, watch_forwards
@@ -113,6 +116,19 @@ def interpolation(ranks):
     save("interpolation", seen[0])
 
 
+def path_length(ranks):
+    save("path_length", slopes.in_a_trainer(ranks))
+
+
+def patch_gan(ranks):
+    """The recipe's model, whose ranks draw noise of their own."""
+    r1 = GradientPenalty(module="critic", form="zero_centered", at="real", reduce="sum", every_n_steps=2)
+    model = PatchGAN([r1, PathLengthPenalty(module="generator.synthesis", every_n_steps=3)], width=2)
+    batches = [(torch.randn(4, 1, 32, 32), torch.randint(10, (4,))) for _ in range(4)]
+    trainer(ranks, strategy="ddp_find_unused_parameters_true").fit(model, DataLoader(batches, None))
+    save("patch_gan", (model.state_dict(), model.get_penalty("path_length").running_mean))
+
+
 def traffic(ranks):
     components = {
         "plain": lambda: ([], []),
@@ -120,6 +136,7 @@ def traffic(ranks):
         "normalization": lambda: ([SpectralNormalization()], []),
         "operator": lambda: ([SpectralNormalization(conv="operator")], []),
         "gradient": lambda: ([], [GradientPenalty()]),
+        "path_length": lambda: ([], [PathLengthPenalty(module="net")]),
         "spectral": lambda: ([], [SpectralPenalty()]),
         "spectral_operator": lambda: ([], [SpectralPenalty(conv="operator")]),
         "reading": lambda: ([LipschitzMonitor(every_n_batches=1)], []),

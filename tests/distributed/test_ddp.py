@@ -11,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 
 from lightning_lip import LipschitzMonitor, SpectralNormalization, WeightClipping
 from tests import wandb_files
+from tests.distributed import slopes
 from tests.distributed.launch import Job, assert_identical, describe, free_port, run_together
 from tests.distributed.models import CONSTRAINTS, SET_UPS, Model, assert_edits_were_undone, train, trainer
 
@@ -20,6 +21,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None and not torch.cuda.i
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     scenarios = ["identical", "equal", "disturbed", "interpolation", "traffic", "sizes", "everyday"]
+    scenarios += ["path_length", "patch_gan"]
     return Job(
         "replicated", 2, [*scenarios, "one_logger", "edited", *["fused"] * HAS_TRITON], tmp_path_factory.mktemp("two")
     )
@@ -68,12 +70,23 @@ def test_ranks_that_are_seeded_alike_draw_their_own_interpolation_points(two):
     assert not torch.allclose(*two["interpolation"])
 
 
+def test_the_path_length_penalty_and_its_mean_are_those_of_one_process(two):
+    assert_identical(two["path_length"])
+    torch.testing.assert_close(two["path_length"][0], slopes.in_a_trainer(1), rtol=0, atol=1e-9)
+
+
+def test_the_patch_gan_keeps_its_replicas_and_its_mean_identical(two):
+    assert_identical(two["patch_gan"])
+    assert two["patch_gan"][0][1] > 0
+
+
 @pytest.mark.parametrize("depth", [2, 20])
 def test_the_number_of_collectives(two, depth):
     counts = two["traffic"][0]
     added = {name: count - counts[depth, "plain"] for (layers, name), count in counts.items() if layers == depth}
     silent = dict.fromkeys(["plain", "clipping", "gradient", "idle"], 0)
-    assert added == {**silent, "spectral": 1, "spectral_operator": 2, "normalization": 2, "operator": 2, "reading": 2}
+    single = {"spectral": 1, "path_length": 1}
+    assert added == {**silent, **single, "spectral_operator": 2, "normalization": 2, "operator": 2, "reading": 2}
 
 
 def test_the_metric_across_ranks(three):

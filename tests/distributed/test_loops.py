@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tests.distributed import slopes
 from tests.distributed.launch import Job, assert_identical
 from tests.distributed.loops import alone, batches, fit_with_edit, own_data
 from tests.distributed.models import CONSTRAINTS, assert_holds, network
@@ -20,6 +21,7 @@ REPLICATED = [
     "monitored",
     "drifting",
     "fabric",
+    "penalized",
     "hugging_face",
 ]
 SHARDED = ["fsdp", "fsdp_edit", "fsdp_resume", "fsdp_monitor"]
@@ -122,3 +124,17 @@ def test_only_a_monitor_with_a_group_compares_the_replicas(two, name):
 def test_it_then_reports_replicas_that_differ(two):
     for (row,) in two["drifting"]:
         assert row["lipschitz/replica_drift"] == pytest.approx(0.01, rel=0.02)
+
+
+@pytest.mark.parametrize("way", ["ddp", "fabric"])
+def test_the_path_length_penalty_and_a_shared_pass_equal_one_process(two, way):
+    assert_identical(two[f"penalized_{way}"])
+    assert_equal(two[f"penalized_{way}"][0], slopes.in_a_plain_loop(batches()))
+
+
+def test_without_ddp_each_rank_keeps_its_own_path_length(two):
+    assert_equal(two["penalized_alone"], [slopes.in_a_plain_loop(own_data(rank)) for rank in range(2)])
+
+
+def test_a_shared_pass_through_shards_is_refused(two):
+    assert "Use `strategy='ddp'`" in two["penalized_shards"][0]

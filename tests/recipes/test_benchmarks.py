@@ -2,7 +2,7 @@
 
 import pytest
 
-from recipes.benchmarks import certified, memory, operators, speed, tightness
+from recipes.benchmarks import certified, memory, operators, shared_pass, speed, tightness
 from recipes.benchmarks.contenders import PLAIN, SVD, ours, torchs
 from recipes.benchmarks.models import experts, square_layers
 
@@ -14,6 +14,7 @@ TINY = {"tiny": square_layers(2, 16)}
     [
         (lambda: speed.beside_torch(TINY, {"ours": ours(), "svd": SVD}, seconds=0), 3),
         (lambda: speed.gradient_penalty(TINY, seconds=0), 2),
+        (lambda: shared_pass.rows(TINY, seconds=0), 2),
         (lambda: speed.stacked({"tiny": experts(3, 8)}, seconds=0), 2),
         (lambda: speed.monitor(TINY, steps=50), 2),
         (lambda: speed.profile(TINY, {"ours": ours()}, steps=2), 2),
