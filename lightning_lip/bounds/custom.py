@@ -1,15 +1,12 @@
 """Rules that users add, for their own modules and operations."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_lip.bounds.network import tensors_in
 from lightning_lip.bounds.signal import NoBoundError
 from lightning_lip.modules.group_sort import GroupSort
 
@@ -21,6 +18,7 @@ _BUILT_IN: dict[type[nn.Module] | str, UserRule] = dict.fromkeys(
     (nn.Softsign, nn.Softshrink, nn.Tanhshrink, GroupSort), lambda *_: 1.0
 )
 
+# The name of a step that stands for a whole module.
 MARKER = "lightning_lip.module_output"
 
 
@@ -37,13 +35,14 @@ def register_rule(subject: type[nn.Module] | Any, rule: UserRule) -> RemovableHa
         A handle whose `remove()` takes the rule out again. It is also a context manager.
 
     Example:
+        >>> import torch
         >>> from lightning_lip import audit
-        >>> class Swish(nn.Module):
+        >>> class OntoBall(nn.Module):
         ...     def forward(self, x):
-        ...         return x * x.sigmoid()
-        >>> with register_rule(Swish, lambda module, p: 1.1):
-        ...     round(audit(Swish(), torch.zeros(1, 4)).upper_bound, 6)
-        1.1
+        ...         return x / x.norm(dim=1, keepdim=True).clamp_min(1)
+        >>> with register_rule(OntoBall, lambda module, p: 1.0 if p == 2 else float("inf")):
+        ...     round(audit(OntoBall(), torch.zeros(1, 4)).upper_bound, 6)
+        1.0
     """
     is_class = isinstance(subject, type) and issubclass(subject, nn.Module)
     is_operation = hasattr(subject, "overloads") or hasattr(subject, "overloadpacket")
@@ -75,39 +74,3 @@ def constant_by(rule: UserRule, subject: Any, p: float) -> float:
     if constant == float("inf"):
         raise NoBoundError("its registered rule gives no bound")
     return float(constant)
-
-
-@torch.library.custom_op(MARKER.replace(".", "::"), mutates_args=())
-def _module_output(output: Tensor, inputs: list[Tensor], path: str) -> Tensor:
-    return output.clone()
-
-
-_module_output.register_fake(lambda output, inputs, path: torch.empty_like(output))
-
-
-@contextmanager
-def marking_outputs(root: nn.Module) -> Iterator[None]:
-    """Make each module that has a rule one step of the exported graph, from its inputs to its output."""
-
-    def mark(path: str, layer: nn.Module, hooks: ExitStack) -> None:
-        entered: list[list[Tensor]] = []
-
-        def before(_: nn.Module, *inputs: Any) -> None:
-            entered.append([tensor.clone() for tensor in tensors_in(inputs)])  # The module may overwrite them.
-
-        def after(_: nn.Module, __: Any, output: Any) -> Any:
-            inputs = entered.pop()
-            return torch.fx.node.map_aggregate(
-                output, lambda x: _module_output(x, inputs, path) if isinstance(x, Tensor) else x
-            )
-
-        # Innermost, so that what the user's own hooks do stays in the graph.
-        hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
-        hooks.enter_context(layer.register_forward_hook(after, prepend=True))
-
-    rules = user_rules()
-    with ExitStack() as hooks:
-        for path, layer in root.named_modules():
-            if type(layer) in rules:
-                mark(path, layer, hooks)
-        yield

@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lightning_lip.bounds.network import Network, as_inputs, tensors_in
+from lightning_lip.bounds.network import Network
+from lightning_lip.functional.nesting import tensors_in
 from lightning_lip.functional.norms import check_side
 from lightning_lip.weights.coverage import linear_maps
 from lightning_lip.weights.sharding import is_sharded
@@ -49,32 +50,32 @@ class _SizeGuard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def checked_example(module: nn.Module, example_input: Tensor, p: float) -> Tensor:
+def check_example(network: Network, p: float) -> None:
     """Raises for all that can be refused without running the model."""
-    inputs = as_inputs(module, "example_input", example_input)
+    inputs = network.example
     check_activation(inputs[0].numel())
     if not inputs.isfinite().all():
         raise ValueError(
             "`example_input` holds NaN or infinite values. Pass a real batch, or `torch.zeros` of its shape."
         )
-    for weight in linear_maps(module):
+    for weight in linear_maps(network.model) if network.model is not None else ():
         if is_sharded(weight.tensor):
             raise ValueError(
                 f"An audit needs whole weights, but {weight.name!r} is sharded. Audit a consolidated checkpoint."
             )
         if p == 2:
             check_side(repr(weight.name), *weight.matrix_shape)
-    return inputs
 
 
 @torch.no_grad()
 def first_samples(network: Network, inputs: Tensor) -> Tensor:
     """A few samples on which the model runs. Batch statistics need two, and a fixed batch size needs all.
 
-    This real pass also fills the model's caches, in which an export would leave tensors without values.
+    This pass also fills the model's caches, so that later ones are all alike.
     """
     few = min(max(_MAX_START_VALUES // inputs[0].numel(), 1), _MAX_STARTS)
-    for count in sorted({min(count, len(inputs)) for count in (few, max(few, 2), len(inputs))}):
+    counts = (len(inputs),) if network.is_conditioned else (few, max(few, 2), len(inputs))
+    for count in sorted({min(count, len(inputs)) for count in counts}):
         try:
             with _SizeGuard():
                 network.vectors(inputs[:count])
@@ -84,6 +85,6 @@ def first_samples(network: Network, inputs: Tensor) -> Tensor:
         except Exception as error:  # It is the user's code that runs, so any type can come.
             cause = error
     raise ValueError(
-        f"{type(network.model).__name__} cannot be audited on an `example_input` of shape {tuple(inputs.shape)}, "
+        f"{network.title} cannot be audited on an `example_input` of {network.shapes}, "
         f"whose axis 0 counts as the batch. {type(cause).__name__}: {cause}"
     ) from cause

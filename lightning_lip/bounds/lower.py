@@ -28,6 +28,14 @@ class Witness(NamedTuple):
     bound: float
     first: Tensor
     second: Tensor
+    sample: int  # The one that differs between them.
+
+    def around(self, count: int) -> tuple[Tensor, Tensor]:
+        """The two batches, with this many samples."""
+        rows = torch.arange(self.sample, self.sample + count, device=self.first.device) % len(self.first)
+        if count == len(self.first):
+            return self.first, self.second
+        return self.first[rows], torch.cat([self.second[rows[:1]], self.first[rows[1:]]])
 
 
 def _ascend(
@@ -68,8 +76,8 @@ def lower_bound(network: Network, inputs: Tensor, p: float, steps: int, advance:
     scale, inputs = float(size_of(inputs)), jittered(inputs)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         if not network.vectors(inputs).numel():
-            return Witness(0.0, inputs, inputs)
+            return Witness(0.0, inputs, inputs, 0)
     best, u, sample = _ascend(network, inputs, p, scale, steps, advance)
     gain, direction = SampleJacobian(Point(network, best), sample, p, scale, counter.get_total_flops()).norm(u[sample])
     rounding = min(32 * torch.finfo(inputs.dtype).eps, 0.05)
-    return Witness(gain * (1 - rounding), best, shifted(best, direction, scale * DIFFERENCE))
+    return Witness(gain * (1 - rounding), best, shifted(best, direction, scale * DIFFERENCE), sample)

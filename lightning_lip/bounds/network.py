@@ -1,41 +1,131 @@
-"""The user's model as a function from a batch to one vector for each sample."""
+"""The user's model as a function from one tensor, with samples on axis 0, to one vector for each sample."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_lip.functional.nesting import Nest, Part, checked_part, described, output_tensors
+from lightning_lip.internals import of_torch
+from lightning_lip.weights.selection import plain_name
 
-def _leaves(value: Any) -> list[Any]:
-    if not isinstance(value, (Mapping, list, tuple)):
-        return [value]
-    return [leaf for item in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(item)]
+Model = Callable[..., Any]
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
+class RaggedOutputError(ValueError):
+    pass
+
+
+def owner_of(model: Model) -> nn.Module | None:
+    """The module that it is, or is a method of."""
+    if isinstance(model, partial):
+        return owner_of(model.func)
+    owner = getattr(model, "__self__", model)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def refuse_lazy_layers(model: nn.Module) -> None:
+    if has_lazy_layers(model):
+        raise ValueError("The model has lazy layers without weights. Run one batch through it first.")
+
+
+def first_weight(model: nn.Module | None) -> Tensor | None:
+    return next((each for each in (model.parameters() if model is not None else ()) if each.is_floating_point()), None)
+
+
+def checked_fixed(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(args, (tuple, list)):
+        raise ValueError(
+            f"`args` must be a tuple of further arguments, such as `(labels,)`, but got {described(args)}."
+        )
+    if not isinstance(kwargs, (Mapping, type(None))):
+        raise ValueError(f"`kwargs` must be a dict, such as `{{'labels': labels}}`, but got {described(kwargs)}.")
+    return tuple(args), dict(kwargs or {})
 
 
 class Network(nn.Module):
-    """Several outputs count as one vector."""
+    """Several inputs count as one vector, and so do several outputs.
 
-    def __init__(self, model: nn.Module) -> None:
+    Attributes:
+        example: The inputs, with the model's device and type. Several are flattened and joined.
+        model: The module that is called, or whose method is.
+        found: Other modules that a plain function has turned out to call.
+        is_conditioned: Whether something that is held fixed has a row for each sample, so that all must go together.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        name: str,
+        example: Any,
+        *,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        output: Part = None,
+    ) -> None:
         super().__init__()
-        self.model = model
+        if not callable(model):
+            raise ValueError(f"`module` must be an `nn.Module` or a function, but got {type(model).__name__}.")
+        self._nest, self._output = Nest(name, example), checked_part(output)
+        self.model, self.found, self.is_module = owner_of(model), nn.ModuleList(), isinstance(model, nn.Module)
+        self.title = getattr(model, "__qualname__", type(model).__name__)
+        self.shapes = "shape " + " and ".join(str(tuple(tensor.shape)) for tensor in self._nest.tensors)
+        self._call = partial(model)  # Not a submodule a second time.
         self._width: int | None = None
+        if self.model is not None:
+            refuse_lazy_layers(self.model)
+        weight, tensors = first_weight(self.model), self._nest.tensors
+        like = tensors[0] if weight is None else weight
+        tensors = [tensor.detach().to(like.device, like.dtype) for tensor in tensors]
+        self.example = (
+            tensors[0] if len(tensors) == 1 else torch.cat([each.reshape(len(each), -1) for each in tensors], 1)
+        )
+        self._fixed = of_torch.map_tensors(
+            lambda tensor: tensor.detach() if weight is None else moved_to(weight, tensor),
+            (self._nest.fixed, *checked_fixed(args, kwargs)),
+        )
+        rows = (len(self.example),)
+        self.is_conditioned = any(tensor.shape[:1] == rows for tensor in of_torch.tensors_in(self._fixed))
+
+    def paths(self) -> dict[nn.Module, str]:
+        """A module that was found goes by its class's name, with a number if that is taken."""
+        paths = {
+            layer: plain_name(path) for path, layer in (self.model.named_modules() if self.model is not None else ())
+        }
+        classes = [type(root).__name__ for root in self.found]
+        for index, root in enumerate(self.found):
+            earlier = classes[:index].count(classes[index])
+            prefix = f"{classes[index]}_{earlier + 1}" if earlier else classes[index]
+            paths = {**{layer: plain_name(path) for path, layer in root.named_modules(prefix=prefix)}, **paths}
+        return paths
 
     @override
     def forward(self, inputs: Tensor) -> list[Tensor]:
-        result = self.model(inputs.clone())  # The model may start with an in-place operation.
-        outputs = tensors_in(result)
-        # Any other object may hold tensors, which the bounds would miss.
-        others = [leaf for leaf in _leaves(result) if not isinstance(leaf, (Tensor, int, float, str, type(None)))]
-        if others or not outputs:
-            got = type(others[0] if others else result).__name__
-            raise ValueError(f"The model must return a tensor, or a tuple or dict of them, but returned {got}.")
-        return outputs
+        parts, shapes = [inputs], [tensor.shape[1:] for tensor in self._nest.tensors]
+        if len(shapes) > 1:
+            columns = inputs.split([shape.numel() for shape in shapes], dim=1)
+            parts = [each.reshape(len(inputs), *shape) for each, shape in zip(columns, shapes, strict=True)]
+        # The model may change any of these in place.
+        parts, (fixed, args, kwargs) = of_torch.map_tensors(Tensor.clone, (parts, self._fixed))
+        return output_tensors(self._call(self._nest.with_tensors(parts, fixed), *args, **kwargs), self._output)
+
+    def joined(self, inputs: Tensor) -> list[Tensor]:
+        """The floating-point outputs as one tensor, and then any others."""
+        outputs = self(inputs)
+        real = [output for output in outputs if output.is_floating_point()]
+        others = [output for output in outputs if not output.is_floating_point()]
+        return (
+            [torch.cat([each.reshape(len(inputs), -1) for each in real], 1), *others]
+            if len(real) > 1
+            else real + others
+        )
 
     def vectors(self, inputs: Tensor) -> Tensor:
         """(batch, outputs). Integer outputs, which have no Jacobian, are left out."""
@@ -47,32 +137,26 @@ class Network(nn.Module):
                 f"The model must return one output for each of {len(inputs)} samples on axis 0, but "
                 f"returned shape {shapes[0]}."
             )
-        vectors = torch.cat(
-            [inputs.new_zeros(len(inputs), 0), *(output.reshape(len(inputs), -1) for output in outputs)], dim=1
-        )
+        rows = [
+            output.reshape(len(inputs), -1).to(torch.promote_types(_wide(output), inputs.dtype)) for output in outputs
+        ]
+        vectors = torch.cat([inputs.new_zeros(len(inputs), 0), *rows], dim=1)
         if self._width not in (None, vectors.shape[1]):
-            raise ValueError(
+            raise RaggedOutputError(
                 "The size of the model's output depends on its input's values, so it has no Lipschitz constant."
             )
         self._width = vectors.shape[1]
         return vectors
 
+    def expect_another_batch_size(self) -> None:
+        """A sample's output may have a value for each sample of its batch."""
+        self._width = None
 
-def has_lazy_layers(model: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+def _wide(output: Tensor) -> torch.dtype:
+    """torch promotes no float8."""
+    return output.dtype if output.element_size() > 1 else torch.bfloat16
 
 
-def as_inputs(model: nn.Module, name: str, inputs: Any) -> Tensor:
-    """Checked, and with the model's device and type."""
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"`module` must be an `nn.Module`, but got {type(model).__name__}.")
-    if not isinstance(inputs, Tensor) or not inputs.is_floating_point() or inputs.ndim == 0 or inputs.numel() == 0:
-        got = f"{inputs.dtype} of shape {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else type(inputs).__name__
-        raise ValueError(
-            f"`{name}` must be a floating-point tensor with samples on axis 0, but got {got}. For token ids, "
-            "pass their embeddings and the part of the model that takes those."
-        )
-    if has_lazy_layers(model):
-        raise ValueError("The model has lazy layers without weights. Run one batch through it first.")
-    first = next((parameter for parameter in model.parameters() if parameter.is_floating_point()), inputs)
-    return inputs.detach().to(first.device, first.dtype)
+def moved_to(weight: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.detach().to(weight.device, weight.dtype if tensor.is_floating_point() else tensor.dtype)

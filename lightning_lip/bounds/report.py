@@ -15,7 +15,7 @@ class Layer:
         name: The path of its module, or else its name in the graph.
         operation: What it computes.
         constant: An upper bound on its own Lipschitz constant.
-        bound: The upper bound of the network up to here. None if the model could not be exported.
+        bound: The upper bound of the network up to here. None if the model has no graph.
         looseness: How many times more the bound grows here than the steepest perturbation found does.
             None where that is unknown.
     """
@@ -37,6 +37,8 @@ class AuditReport:
         layers: The steps, in the order in which they run.
         unbounded: Each operation with no known bound, and why.
         p: The norm, of inputs and outputs alike.
+        batch_size: That of the example, if the bounds may depend on it. They then take the whole batch as one vector.
+            None if the model was shown to treat each sample alone, and alike in a batch of another size.
     """
 
     upper_bound: float
@@ -44,6 +46,7 @@ class AuditReport:
     layers: list[Layer]
     unbounded: dict[str, str]
     p: float
+    batch_size: int | None = None
 
     def loosest(self, count: int = _LOOSEST_SHOWN) -> list[Layer]:
         """The layers that widen the gap between the two bounds most."""
@@ -63,6 +66,8 @@ class AuditReport:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         norm = "∞" if self.p == math.inf else f"{self.p:g}"
         lines += ["", f"Lipschitz constant in the {norm}-norm: from {self.lower_bound:.6g} to {self.upper_bound:.6g}"]
+        if self.batch_size is not None:
+            lines.append(f"This is for a batch of {self.batch_size}, as one vector, and may depend on the batch size.")
         if loosest := self.loosest():
             lines.append("Loosest: " + ", ".join(f"{each.name} ({each.looseness:.3g} ×)" for each in loosest))
         return "\n".join([*lines, *(f"No bound for {name}: {why}." for name, why in self.unbounded.items())])

@@ -16,6 +16,8 @@ from lightning_lip.functional.numerics import unit, widest
 # The backward passes that are made: all that this many operations allow, within these limits.
 _OPERATIONS, _FEWEST_STEPS, _MOST_STEPS = 2 * 10**10, 8, 100
 _MAX_WHOLE_OUTPUTS, _MAX_WHOLE_ENTRIES = 2**12, 2**24
+# The shorter side, for p = 2, where the time grows with its cube.
+_MAX_WHOLE_SIDE = 2**10
 # A scan works in large batches, and so affords more.
 _SCAN_OPERATIONS, _MAX_SCANNED, _SCAN_BATCH_ENTRIES = 3 * 10**11, 2**14, 2**20
 # A difference this many times the rounding error has settled if autograd is right, unless it is too long.
@@ -54,14 +56,15 @@ class SampleJacobian:
 
     def _search(self, u: Tensor) -> Iterator[Tensor]:
         passes = max(_OPERATIONS // self._cost, 3 * _FEWEST_STEPS)
-        if self._width <= min(passes, _MAX_WHOLE_OUTPUTS) and self._width * self._size <= _MAX_WHOLE_ENTRIES:
+        fits = self._width <= min(passes, _MAX_WHOLE_OUTPUTS) and self._width * self._size <= _MAX_WHOLE_ENTRIES
+        if fits and (self._p != 2 or min(self._width, self._size) <= _MAX_WHOLE_SIDE):
             yield self._from_whole(u)
         elif self._p == 2:
             yield self._lanczos(u, min(passes // 3, _MOST_STEPS, _MAX_WHOLE_ENTRIES // max(self._size, self._width)))
         else:
             yield self._hager(u)
             if self._is_affine(u):
-                with suppress(RuntimeError, ValueError):  # The model may take only one size of batch.
+                with suppress(Exception):  # The model may take only one size of batch.
                     yield max(self._scan(), key=lambda found: found[0])[1]
 
     def _from_whole(self, u: Tensor) -> Tensor:
@@ -140,5 +143,8 @@ class SampleJacobian:
 
 
 def _top_mix(rows: Tensor) -> Tensor:
+    """The top left singular vector, from the smaller Gram matrix."""
+    if len(rows) > rows.shape[1]:
+        return unit(rows @ _top_mix(rows.T))[0]
     mix: Tensor = torch.linalg.eigh((rows @ rows.T).nan_to_num(0.0, 0.0, 0.0)).eigenvectors[:, -1]
     return mix

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from lightning_lip.bounds.graph.step import Step
 from lightning_lip.functional.convolution import Size
+
+_MAX_PROTRUSION = 100
 
 
 class NoBoundError(Exception):
@@ -23,7 +25,7 @@ class Signal:
         bound: When the input moves by d, the tensor moves by at most bound · d.
         constant: The Lipschitz constant of the operation that made it.
         shape: The tensor's shape. The walk fills it in.
-        ellipsoid: For p = 2, a matrix S ⪯ I such that each row of the move is bound · √S · w, where the w of
+        ellipsoid: For p = 2, a matrix S such that each row of the move is bound · √S · w, where the w of
             all rows together have a norm of at most d. None stands for I.
         unpadded: If a padding made the tensor: what it padded, the amounts as `F.pad` takes them, and the mode.
     """
@@ -36,6 +38,11 @@ class Signal:
 
     def times(self, constant: float, ellipsoid: Tensor | None = None) -> "Signal":
         return Signal(self.bound * constant if constant else 0.0, constant, ellipsoid=ellipsoid)
+
+    def within(self, bound: float) -> "Signal":
+        """With a smaller bound from elsewhere. The ellipsoid may then stick out of the ball, and still be thinner."""
+        keeps = self.ellipsoid is not None and self.bound < _MAX_PROTRUSION * bound
+        return replace(self, bound=bound, ellipsoid=self.ellipsoid * (self.bound / bound) ** 2 if keeps else None)  # type: ignore[operator]
 
     def without_ellipsoid(self) -> "Signal":
         return replace(self, ellipsoid=None)
@@ -56,18 +63,18 @@ class Call:
     Attributes:
         arguments: By their names in the operation's schema, with `input` for `self`.
         signals: The Signals among them, in order.
-        shape: The shape of the first result.
-        dtype: Its type.
+        step: What the pass recorded, with the means to run it.
         p: The norm.
-        run: Runs the operation with the given float64 tensors in place of the Signals.
     """
 
     arguments: Mapping[str, Any]
     signals: list[Signal]
-    shape: Size
-    dtype: torch.dtype
+    step: Step
     p: float
-    run: Callable[..., Tensor]
+
+    @property
+    def shape(self) -> Size:
+        return self.step.shape
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -80,21 +87,23 @@ class Call:
             raise NoBoundError("its parameters depend on the input")
         return self.signals[0]
 
-    def scaled_output(self, scale: Tensor) -> "Call":
-        """A linear layer or a convolution, with each output channel multiplied by its own factor."""
-        weight = self["weight"].double()
-        if self.arguments.get("transposed"):
-            grouped = weight.unflatten(0, (self["groups"], -1))
-            weight = (grouped * scale.view(self["groups"], 1, -1, *[1] * (weight.ndim - 2))).flatten(0, 1)
-        else:
-            weight = weight * scale.view(-1, *[1] * (weight.ndim - 1))
-        return replace(self, arguments={**self.arguments, "weight": weight})
-
     def broadcast(self, signal: Signal) -> Signal:
         """The signal, repeated to fill the result."""
         copies = math.prod(self.shape) / max(math.prod(signal.shape), 1)
         return signal.times(math.pow(copies, 1 / self.p), signal.ellipsoid if signal.shape == self.shape else None)
 
 
-# An operation with several results gives a tuple, with None for a result that has no bound.
-Rule = Callable[[Call], Signal | tuple[Signal | None, ...]]
+Rule = Callable[[Call], Signal]
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A bound for a step from earlier ones, by what the steps between them do together.
+
+    Attributes:
+        sources: The earlier steps.
+        signal: From their Signals, and the least bound that the step has so far.
+    """
+
+    sources: list[Step]
+    signal: Callable[[list[Signal], float], Signal]

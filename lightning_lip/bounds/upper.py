@@ -1,165 +1,123 @@
-"""The upper bound: each operation's rule, applied along the graph."""
+"""The upper bound: along the graph, each step gets the least of what its rule and any shortcut to it give."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
-from torch.fx.operator_schemas import normalize_function
 
-from lightning_lip.bounds.custom import MARKER, constant_by, user_rules
-from lightning_lip.bounds.example import check_activation
-from lightning_lip.bounds.graph import Graph, is_random, name_of, run
-from lightning_lip.bounds.network import tensors_in
+from lightning_lip.bounds.custom import constant_by, user_rules
+from lightning_lip.bounds.graph.graph import Graph
+from lightning_lip.bounds.graph.step import Step, kinds
 from lightning_lip.bounds.rules import REASONS, RULES
-from lightning_lip.bounds.rules.normalization import BATCH_NORM, channel_scales
-from lightning_lip.bounds.signal import Call, NoBoundError, Signal, combined
+from lightning_lip.bounds.rules.movement import PIECES
+from lightning_lip.bounds.signal import Call, NoBoundError, Shortcut, Signal, combined
 
 _UNKNOWN = Signal(math.inf, math.inf)
 
 
-@dataclass
 class Walk:
     """One pass over the graph.
 
     Attributes:
-        signals: For each step, its first result.
-        failures: Why a step has no bound.
-        folded: For a linear step, the batch normalization that its constant includes.
+        signals: For each step.
+        causes: For each step, those up to it that leave it without a bound.
+        failures: Why the steps that leave the outputs without a bound have none.
     """
 
-    graph: Graph
-    p: float
-    signals: dict[Node, Signal] = field(default_factory=dict)
-    failures: dict[Node, str] = field(default_factory=dict)
-    folded: dict[Node, Node] = field(default_factory=dict)
-    _results: dict[Node, Signal | tuple[Signal | None, ...]] = field(default_factory=dict)
+    def __init__(self, graph: Graph, p: float, shortcuts: Mapping[Step, Sequence[Shortcut]]) -> None:
+        self.graph, self.p, self._shortcuts = graph, p, shortcuts
+        self.signals = {graph.input: Signal(1.0, shape=graph.input.shape)}
+        self.causes: dict[Step, frozenset[Step]] = {graph.input: frozenset()}
+        self.failures: dict[Step, str] = {}
+        self._reasons: dict[Step, str] = {}
 
+    @torch.no_grad()
     def bound(self, advance: Callable[[], object]) -> float:
         graph = self.graph
-        check_activation(max(_size(node) for node in (graph.input, *graph.steps)))
-        self.signals[graph.input] = Signal(1.0, shape=_shape(graph.input))
-        last_use = {source: node for node in graph.steps for source in graph.sources(node)}
-        for node in graph.steps:
-            try:
-                result = self._apply_rule(node)
-                first = result if isinstance(result, Signal) else result[0]
-                if first is None or not math.isfinite(first.constant):
-                    raise NoBoundError("its weights or its slope are not finite")
-            except NoBoundError as error:
-                result = first = _UNKNOWN
-                self.failures[node] = str(error)
-            self.signals[node] = replace(first, shape=_shape(node))
-            if isinstance(result, tuple):
-                self._results[node] = tuple(each and each.without_ellipsoid() for each in result)
-            for source in graph.sources(node):
-                if last_use[source] is node:  # Only the ellipsoids are large.
+        last_use = {source: step for step in graph.steps for source in self._all_sources(step)}
+        for step in graph.steps:
+            signal, self.causes[step] = self._best(step)
+            self.signals[step] = replace(signal, shape=step.shape)
+            for source in self._all_sources(step):
+                if last_use[source] is step:  # Only the ellipsoids are large.
                     self.signals[source] = replace(self.signals[source], ellipsoid=None, unpadded=None)
             advance()
-        if self.failures:
+        causes = self._causes_of(graph.outputs)
+        self.failures = {step: self._reasons[step] for step in graph.steps if step in causes}
+        if causes:
             return math.inf
-        return combined([self.signals[node] for node in graph.outputs], self.p).bound if graph.outputs else 0.0
+        return combined([self.signals[step] for step in graph.outputs], self.p).bound if graph.outputs else 0.0
 
-    def _apply_rule(self, node: Node) -> Signal | tuple[Signal | None, ...]:
-        name, sources = name_of(node), [self.signals[source] for source in self.graph.sources(node)]
-        if name == "getitem":
-            return self._item(node)
-        if name == MARKER:
-            layer = self.graph.network.get_submodule(str(node.args[2]))
-            return self._trusted(type(layer), layer, sources)
-        if name in user_rules() and sources:
-            constants = {
-                key: value for key, value in self._call(node).arguments.items() if not isinstance(value, Signal)
-            }
-            return self._trusted(name, constants, sources)
-        if name not in RULES:
-            is_discrete = not (_example(node).is_floating_point() or _example(node).is_complex())
-            default = (
-                "it is random"
-                if is_random(node)
-                else "it is not continuous"
-                if is_discrete
-                else "no rule is known for it"
-            )
-            raise NoBoundError(REASONS.get(name, default))
-        if not all(_is_plain(each) for each in (node, *self.graph.sources(node))):
-            raise NoBoundError("it works on whole numbers, or on a shape, that depend on the input")
-        if node in self.folded.values():
-            return (sources[0].times(1.0, sources[0].ellipsoid),)
-        return RULES[name](self._fold(node, self._call(node)))
+    def _all_sources(self, step: Step) -> list[Step]:
+        return [*step.sources, *(source for each in self._shortcuts.get(step, ()) for source in each.sources)]
+
+    def _causes_of(self, steps: Sequence[Step]) -> frozenset[Step]:
+        return frozenset().union(*(self.causes[step] for step in steps))
+
+    def _best(self, step: Step) -> tuple[Signal, frozenset[Step]]:
+        causes = self._causes_of(step.sources)
+        try:
+            signal = self._by_rule(step)
+            if not math.isfinite(signal.constant):
+                raise NoBoundError("its weights or its slope are not finite")
+            if not (causes or math.isfinite(signal.bound)):
+                raise NoBoundError("each step up to it has a bound, but their product overflows float64")
+        except NoBoundError as error:
+            signal, causes, self._reasons[step] = _UNKNOWN, causes | {step}, str(error)
+        signal = replace(signal, bound=math.inf) if causes else signal
+        for shortcut in self._shortcuts.get(step, ()):
+            its_causes = self._causes_of(shortcut.sources)
+            if its_causes and its_causes == causes:
+                continue
+            other = shortcut.signal([self.signals[source] for source in shortcut.sources], signal.bound)
+            if not (math.isfinite(other.constant) and (its_causes or math.isfinite(other.bound))):
+                continue
+            if its_causes < causes:
+                signal, causes = replace(other, bound=math.inf) if its_causes else other, its_causes
+            elif not its_causes and other.bound < signal.bound:
+                signal = (
+                    signal.within(other.bound) if other.ellipsoid is None else replace(other, constant=signal.constant)
+                )
+        return signal, causes
+
+    def _by_rule(self, step: Step) -> Signal:
+        if step.failure:
+            raise NoBoundError(step.failure)
+        sources = [self.signals[source] for source in step.sources]
+        if step.layer is not None:
+            return self._trusted(type(step.layer), step.layer, sources)
+        arguments = step.filled(sources, lambda constant: constant.cpu() if isinstance(constant, Tensor) else constant)
+        if step.name in user_rules():
+            constants = {key: value for key, value in arguments.items() if not isinstance(value, Signal)}
+            return self._trusted(step.name, constants, sources)
+        _check_types(step)
+        try:
+            return RULES[step.name](Call(arguments, sources, step, self.p))
+        except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
+            raise NoBoundError(f"its rule does not cover these arguments ({type(error).__name__}: {error})") from error
 
     def _trusted(self, key: Any, subject: Any, sources: list[Signal]) -> Signal:
-        if not sources:
-            raise NoBoundError("it varies although its inputs do not")
         return combined(sources, self.p).times(constant_by(user_rules()[key], subject, self.p))
 
-    def _item(self, node: Node) -> Signal:
-        source, index = node.args
-        assert isinstance(source, Node)
-        assert isinstance(index, int)
-        results = self._results.get(source)
-        if index == 0 or not isinstance(results, tuple):
-            return self.signals[source].times(1.0, self.signals[source].ellipsoid)
-        if (result := results[index] if index < len(results) else None) is None:
-            raise NoBoundError(f"it takes an index or a statistic from {name_of(source)}")
-        return result
 
-    def _value_of(self, argument: Node) -> Any:
-        if argument in self.graph.varying:
-            return self.signals[argument]
-        value = self.graph.constant(argument)
-        return value.detach().cpu() if isinstance(value, Tensor) else value
-
-    def run_in_float64(self, node: Node, *values: Any) -> Any:
-        """On the CPU, with these values for the arguments that vary."""
-        remaining = iter(values)
-
-        def stand_in(argument: Node) -> Any:
-            value = next(remaining) if argument in self.graph.varying else self._value_of(argument)
-            return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
-
-        return run(node, stand_in)
-
-    def _call(self, node: Node) -> Call:
-        named = normalize_function(node.target, node.args, dict(node.kwargs), normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
-        if named is None:
-            raise NoBoundError("its arguments cannot be read")
-        arguments = {key: map_arg(value, self._value_of) for key, value in named.kwargs.items()}
-        sources = [self.signals[source] for source in self.graph.sources(node)]
-        return Call(arguments, sources, _shape(node), _example(node).dtype, self.p, partial(self.run_in_float64, node))
-
-    def _fold(self, node: Node, call: Call) -> Call:
-        """Scale a layer's weight by the batch normalization that alone reads its output."""
-        is_channelwise = name_of(node) == "aten.convolution" or (
-            name_of(node) == "aten.linear" and len(call.shape) == 2
+def _check_types(step: Step) -> None:
+    """Raises unless there is a rule for this step, and it takes real numbers to real numbers."""
+    touched = step, *step.sources
+    if any(each.dtype.is_complex for each in touched) and step.name not in REASONS:
+        raise NoBoundError(
+            "it works on complex numbers, which have a bound only within a linear stretch between real tensors, "
+            "of a size that can be probed"
         )
-        if not is_channelwise or len(node.users) != 1 or not isinstance(call["weight"], Tensor):
-            return call
-        (user,) = node.users
-        if name_of(user) != f"aten.{BATCH_NORM}" or user.args[0] is not node or self.graph.sources(user) != [node]:
-            return call
-        _, weight, _, _, variance, _, eps = map_arg(
-            user.args, lambda n: None if n is node else self.graph.constant(n).cpu()
+    if step.name not in RULES:
+        raise NoBoundError(
+            REASONS.get(step.name, "no rule is known for it" if step.is_real else "it is not continuous")
         )
-        self.folded[node] = user
-        return call.scaled_output(channel_scales(weight, variance, eps))  # type: ignore[arg-type]
-
-
-def _example(node: Node) -> Tensor:
-    return next(iter(tensors_in(node.meta.get("val"))), torch.empty((), dtype=torch.bool))
-
-
-def _shape(node: Node) -> tuple[int, ...]:
-    return tuple(side if isinstance(side, int) else -1 for side in _example(node).shape)
-
-
-def _size(node: Node) -> int:
-    return math.prod(_shape(node))
-
-
-def _is_plain(node: Node) -> bool:
-    return _example(node).is_floating_point() and -1 not in _shape(node)
+    if step.pick and step.name not in kinds(PIECES):
+        raise NoBoundError("it gives an index or a statistic, which is not continuous")
+    if any(each.dtype.is_floating_point and not each.is_real for each in touched):
+        raise NoBoundError("it works on 8-bit numbers, which move in jumps")
+    if not all(each.is_real and not each.is_ragged for each in touched):
+        raise NoBoundError("it works on whole numbers, or on a shape, that depend on the input")

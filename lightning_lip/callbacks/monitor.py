@@ -1,12 +1,11 @@
 """`LipschitzMonitor`, and when it reads the model in Lightning's Trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_lip import arguments
@@ -37,8 +36,11 @@ class LipschitzMonitor(AttachableMonitor):
         every_n_batches: Training batches between readings. By default it follows the Trainer's
             `log_every_n_steps`, and is 50 in a plain loop. The end of a fit, of `validate` and of `test` also
             gets a reading.
-        module: The dotted path of the submodule whose bounds are logged. By default, the LightningModule.
-        example_input: A tensor or a shape, with the batch on axis 0. With it, `audit` runs at each epoch's end.
+        module: What the bounds are of: the dotted path of a submodule or a method, or a callable. By default, the
+            LightningModule.
+        example_input: A tensor or a shape, with the batch on axis 0, or a list or dict of those. With it, `audit`
+            runs at each epoch's end.
+        args: As for `audit`, and so are `kwargs`, `output`, `tuning_seconds` and `trust_reads`.
         prefix: The start of each key.
         alert_above: A σ₁ past which to warn, and to send a W&B alert.
         alert_growth: The same for a multiple of each weight's first reading, which then follows the first batch.
@@ -61,8 +63,13 @@ class LipschitzMonitor(AttachableMonitor):
         blocks: Blocks = None,
         conv: str = "reshape",
         every_n_batches: arguments.Count | None = None,
-        module: str | None = None,
-        example_input: Sequence[arguments.Count] | Tensor | None = None,
+        module: str | Callable[..., Any] | None = None,
+        example_input: Any = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        output: int | str | None = None,
+        tuning_seconds: float = 1.0,
+        trust_reads: bool = False,
         prefix: str = "lipschitz",
         alert_above: float | None = None,
         alert_growth: float | None = None,
@@ -70,11 +77,15 @@ class LipschitzMonitor(AttachableMonitor):
         every_n_epochs: arguments.Count = 1,
         max_curves: arguments.Count = 100,
     ) -> None:
+        auditor = None
+        if any(each is not None for each in (module, example_input, kwargs, output)) or len(args):
+            options: dict[str, Any] = {"tuning_seconds": tuning_seconds, "trust_reads": trust_reads}
+            auditor = Auditor(module, example_input, args=args, kwargs=kwargs, output=output, **options)
         super().__init__(
             Selection(include, exclude, types, blocks),
             conv=conv,
             interval=None if every_n_batches is None else arguments.count("every_n_batches", every_n_batches),
-            auditor=None if module is None and example_input is None else Auditor(module, example_input),
+            auditor=auditor,
             prefix=arguments.text("prefix", prefix, "lipschitz").rstrip("/"),
             alert_above=None if alert_above is None else arguments.positive("alert_above", alert_above),
             alert_growth=None if alert_growth is None else arguments.positive("alert_growth", alert_growth),

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_lip.functional.convolution import Convolution
 from lightning_lip.functional.frequencies import Frequencies
 from lightning_lip.functional.norms import matrix_bound
+from lightning_lip.functional.numerics import seeded_normal
 
 # A convolution's whole matrix is built, and its norm is then exact, up to this shorter side.
 _MAX_DENSE_SIDE = 2**10
@@ -15,6 +16,16 @@ _MAX_DENSE_SIDE = 2**10
 _MAX_DENSE_SIDE_IF_FOLDED = 3 * 2**10
 _MAX_DENSE_ENTRIES = 2**25
 _ROUNDING = 1e-10
+
+
+def _has_true_adjoint(convolution: Convolution, kernel: Tensor) -> bool:
+    """The adjoint is a backward formula of torch's, so it is held to ⟨Ax, u⟩ = ⟨x, Aᵀu⟩ before a bound rests on it."""
+    x, u = (
+        seeded_normal(1, *shape, dtype=kernel.dtype, device=kernel.device)
+        for shape in (convolution.input_shape, convolution.output_shape)
+    )
+    forward, backward = convolution.apply(kernel, x) * u, convolution.adjoint(kernel, u) * x
+    return bool((forward.sum() - backward.sum()).abs() <= _ROUNDING * forward.abs().sum())
 
 
 def _absolute_bound(convolution: Convolution, kernel: Tensor, p: float) -> float:
@@ -45,7 +56,10 @@ def convolution_bound(convolution: Convolution, kernel: Tensor, p: float) -> flo
     kernel = kernel / scale
     (rows, columns), is_folded = convolution.matrix_shape, convolution.is_folded
     is_small = min(rows, columns) <= (_MAX_DENSE_SIDE_IF_FOLDED if is_folded else _MAX_DENSE_SIDE)
-    if is_small and rows * columns <= _MAX_DENSE_ENTRIES and (p == 2 or convolution.padding_mode != "zeros"):
+    is_dense = is_small and rows * columns <= _MAX_DENSE_ENTRIES and (p == 2 or convolution.padding_mode != "zeros")
+    if (is_dense or is_folded or p == 1) and not _has_true_adjoint(convolution, kernel):
+        return math.inf
+    if is_dense:
         bound = matrix_bound(_dense_matrix(convolution, kernel), p)
     elif p != 2:
         bound = _absolute_bound(convolution, kernel, p)

@@ -23,7 +23,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils.hooks import RemovableHandle
 
 DispatchMode = TorchDispatchMode
+ControlFlow = torch._ops.HigherOrderOperator
 flattened, unflattened = tree_flatten, tree_unflatten
+# Below autograd, which would split them, operations such as `linear` reach a dispatch mode whole.
+below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
+
+
+def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    return tree_map_only(Tensor, function, nested)
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
@@ -100,6 +107,34 @@ def written_tensors(operation: Any, args: Sequence[Any], kwargs: dict[str, Any])
     arguments = operation._schema.arguments
     given = {**{each.name: value for each, value in zip(arguments, args, strict=False)}, **kwargs}
     return tensors_in([given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
+
+
+def named_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All those of an ATen operation, in order, with their defaults, and with `input` for `self`."""
+    return {
+        "input" if each.name == "self" else each.name: args[i]
+        if i < len(args)
+        else kwargs.get(each.name, each.default_value)
+        for i, each in enumerate(operation._schema.arguments)
+    }
+
+
+def composite_kernel(operation: Any) -> Callable[..., Any] | None:
+    """If torch computes an ATen operation by calling others, the very code that does so."""
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return (
+        partial(operation._op_dk, key)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+        else None
+    )
+
+
+def out_of_place(operation: Any) -> Callable[..., Any] | None:
+    """For an operation such as `add_`, or one with `out=`, the one that returns a new tensor."""
+    name = operation.overloadpacket.__name__
+    if not (name.endswith("_") or any(each.is_out for each in operation._schema.arguments)):
+        return None
+    return getattr(getattr(torch.ops, operation.namespace), name.removesuffix("_"), None)
 
 
 def forward_hooks(layer: nn.Module) -> dict[int, Any]:

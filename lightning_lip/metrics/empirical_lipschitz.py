@@ -1,17 +1,19 @@
 """The steepest slope seen, as a torchmetrics Metric."""
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_lip.bounds.isolation import untouched
-from lightning_lip.bounds.network import Network, as_inputs
+from lightning_lip.bounds.network import Model, Network
 from lightning_lip.bounds.probing import difference, size_of
 from lightning_lip.functional.jacobian import jacobian_norms
+from lightning_lip.functional.nesting import Part
 from lightning_lip.functional.numerics import kept_normal
 from lightning_lip.functional.precision import never_compiled
 from lightning_lip.metrics.scalar import ScalarMetric
@@ -28,7 +30,7 @@ class EmpiricalLipschitz(ScalarMetric):
         kwargs: The options of `torchmetrics.Metric`.
 
     Example:
-        >>> EmpiricalLipschitz()(nn.Sigmoid(), torch.tensor([[0.0], [3.0]])).item()
+        >>> EmpiricalLipschitz()(torch.sigmoid, torch.tensor([[0.0], [3.0]])).item()
         0.25
     """
 
@@ -41,10 +43,20 @@ class EmpiricalLipschitz(ScalarMetric):
 
     @override
     @never_compiled
-    def update(self, module: nn.Module, inputs: Tensor) -> None:
-        inputs = as_inputs(module, "inputs", inputs)
-        network, eps, scale = Network(module), torch.finfo(inputs.dtype).eps, size_of(inputs)
-        with untouched(module, inputs.device):
+    def update(
+        self,
+        module: Model,
+        inputs: Any,
+        *,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        output: Part = None,
+    ) -> None:
+        """The arguments are as for `audit`."""
+        network = Network(module, "inputs", inputs, args=args, kwargs=kwargs, output=output)
+        inputs = network.example
+        eps, scale = torch.finfo(inputs.dtype).eps, size_of(inputs)
+        with untouched(network):
             # Off any kink at 0, where autograd's answer need not be the slope of any piece.
             jitter = kept_normal(*inputs.shape[1:], dtype=inputs.dtype, device=inputs.device) * (eps * scale)
             points = (inputs + jitter).requires_grad_()

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from lightning_lip.bounds.network import tensors_in
+from lightning_lip.functional.nesting import tensors_in
 
 
 class Function(nn.Module):

@@ -79,17 +79,17 @@ def test_compiled_half_precision_and_several_outputs():
     assert_same_weights(model, mlp())
 
 
-def test_a_model_that_cannot_be_exported_keeps_its_layers_and_its_lower_bound():
+def test_a_model_that_has_no_graph_keeps_its_layers_and_its_lower_bound():
     layers = nn.Conv1d(1, 1, 3, padding=1), nn.Linear(5, 2)
     model = Function(lambda x, conv, head: head(conv(x) if x.sum() > -1e9 else x), *layers)
-    with pytest.warns(UserWarning, match="`torch.export` cannot trace the model"):
+    with pytest.warns(UserWarning, match="as a condition"):
         report = audit(model, torch.randn(1, 1, 5))
     assert report.upper_bound == math.inf
     assert report.lower_bound == pytest.approx(jacobian_norm(model, torch.randn(1, 1, 5), 2), rel=1e-4)
     assert [layer.name for layer in report.layers] == ["layers.0", "layers.1"]
     expected = [jacobian_norm(layer, torch.zeros(1, 1, 5), 2) for layer in layers]
     assert [layer.constant for layer in report.layers] == pytest.approx(expected)
-    assert "cannot trace" in str(report)
+    assert "trust_reads" in str(report)
 
 
 def test_users_rules_for_a_module_and_for_an_operation():
@@ -178,7 +178,7 @@ def huge_linear():
         (nn.Tanh(), torch.zeros(1, 2).long(), {}, "For token ids"),
         (nn.Tanh(), (1, 2), {}, "must be a floating-point tensor"),
         (nn.Tanh(), torch.full((1, 2), math.nan), {}, "holds NaN"),
-        (torch.tanh, torch.zeros(1, 2), {}, "must be an `nn.Module`"),
+        ("tanh", torch.zeros(1, 2), {}, "must be an `nn.Module` or a function"),
         (nn.LazyLinear(2), torch.zeros(1, 2), {}, "lazy layers"),
         (nn.LazyBatchNorm1d(affine=False), torch.zeros(2, 2), {}, "lazy layers"),
         (Function(lambda x: x.sum()), torch.zeros(3, 2), {}, "one output for each of 3 samples"),

@@ -96,7 +96,7 @@ def test_an_attack_flips_nothing_inside_the_radii_and_much_beyond_them(p):
     ("function", "cause"),
     [
         (lambda x: x.exp(), r"aten.exp.*its slope has no bound"),
-        (lambda x: x * 2 if x.sum() > 0 else x, "`torch.export` cannot trace"),
+        (lambda x: x * 2 if x.sum() > 0 else x, "as a condition"),
         (lambda x: F.batch_norm(x, None, None, training=True), "depend on the rest of its batch"),
         (lambda x: x * len(x), "depend on the rest of its batch"),
         (lambda x: x + x.mean(0), "depend on the rest of its batch"),

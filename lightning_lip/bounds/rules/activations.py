@@ -1,14 +1,16 @@
 """Functions of one number, each by the range of its slope."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_lip.bounds.signal import Call, NoBoundError, Rule, Signal
+from lightning_lip.bounds.signal import NoBoundError, Rule, Signal
 
 Slopes = tuple[float, float]
+Arguments = Mapping[str, Any]
 
 
 def _next_ellipsoid(ellipsoid: Tensor, low: float, high: float) -> Tensor:
@@ -18,9 +20,10 @@ def _next_ellipsoid(ellipsoid: Tensor, low: float, high: float) -> Tensor:
     That axis grows by `high`, as in the plain product, and the others by less.
     """
     values, vectors = torch.linalg.eigh(ellipsoid)
-    values = values.clamp(0, 1)
+    top = max(float(values[-1]), 1.0)
+    values = (values / top).clamp(0, 1)
     middle, radius = (high + low) / 2, (high - low) / 2
-    result: Tensor = vectors * (radius / (high - middle**2 * values / (radius + low * values))) @ vectors.T
+    result: Tensor = vectors * (top * radius / (high - middle**2 * values / (radius + low * values))) @ vectors.T
     return result
 
 
@@ -33,7 +36,7 @@ def with_slopes(signal: Signal, *slopes: float) -> Signal:
     return signal.times(max(high, -low), ellipsoid)
 
 
-def _elu(call: Call) -> Slopes:
+def _elu(call: Arguments) -> Slopes:
     if call["input_scale"] < 0:
         raise NoBoundError("its slope has no bound")
     slopes = 0, call["scale"], call["alpha"] * call["scale"] * call["input_scale"]
@@ -46,17 +49,17 @@ def _provided(condition: bool, reason: str) -> Slopes:
     return 0, 1
 
 
-def _prelu(call: Call) -> Slopes:
+def _prelu(call: Arguments) -> Slopes:
     return min(float(call["weight"].min()), 1), max(float(call["weight"].max()), 1)
 
 
-def _rrelu(call: Call) -> Slopes:
+def _rrelu(call: Arguments) -> Slopes:
     _provided(not call["training"], "it is random")
     return (call["lower"] + call["upper"]) / 2, 1
 
 
 # Extremes that have no closed form are rounded outwards.
-_SLOPES: dict[str, Slopes | Callable[[Call], Slopes]] = {
+_SLOPES: dict[str, Slopes | Callable[[Arguments], Slopes]] = {
     "relu relu6 hardtanh tanh atan asinh log_sigmoid": (0, 1),
     "abs sin cos": (-1, 1),
     "neg": (-1, -1),
@@ -69,7 +72,7 @@ _SLOPES: dict[str, Slopes | Callable[[Call], Slopes]] = {
     "gelu": lambda call: (-0.128994, 1.128994) if call["approximate"] == "tanh" else (-0.128905, 1.128905),
     "leaky_relu": lambda call: (call["negative_slope"], 1),
     "prelu _prelu_kernel": _prelu,
-    "rrelu_with_noise_functional": _rrelu,
+    "rrelu": _rrelu,
     "elu": _elu,
     "selu": (0, 1.758100),
     "celu": lambda call: _provided(call["alpha"] > 0, "its slope has no bound"),
@@ -79,8 +82,14 @@ _SLOPES: dict[str, Slopes | Callable[[Call], Slopes]] = {
 }
 
 
-def _rule(slopes: Slopes | Callable[[Call], Slopes]) -> Rule:
-    return lambda call: with_slopes(call.input, *(slopes(call) if callable(slopes) else slopes))
+_BY_NAME = {f"aten.{name}": slopes for names, slopes in _SLOPES.items() for name in names.split()}
+ACTIVATIONS = " ".join(_SLOPES)
 
 
-RULES: dict[str, Rule] = {names: _rule(slopes) for names, slopes in _SLOPES.items()}
+def slopes_of(name: str, arguments: Arguments) -> Slopes:
+    slopes = _BY_NAME[name]
+    slopes = slopes(arguments) if callable(slopes) else slopes
+    return min(slopes), max(slopes)
+
+
+RULES: dict[str, Rule] = {ACTIVATIONS: lambda call: with_slopes(call.input, *slopes_of(call.step.name, call.arguments))}

@@ -8,8 +8,6 @@ from torch import Tensor
 from lightning_lip.bounds.signal import Call, NoBoundError, Rule, Signal
 from lightning_lip.functional.numerics import working_dtype
 
-BATCH_NORM = "_native_batch_norm_legit_no_training"
-
 
 def channel_scales(weight: Tensor | None, running_var: Tensor, eps: float) -> Tensor:
     """What batch normalization multiplies each channel by, in eval mode."""
@@ -17,26 +15,22 @@ def channel_scales(weight: Tensor | None, running_var: Tensor, eps: float) -> Te
     return scales if weight is None else scales * weight
 
 
-def _batch_norm(call: Call) -> tuple[Signal]:
-    signal = call.input
-    return (signal.times(float(channel_scales(call["weight"], call["running_var"], call["eps"]).abs().max())),)
-
-
-def _standardization(call: Call, count: int) -> tuple[Signal]:
+def _standardization(call: Call, count: int) -> Signal:
     """Division by the spread of `count` values. It is steepest where they are all equal, and only eps is left."""
     signal, weight = call.input, call["weight"]
     # RMSNorm without an eps uses that of the type that it computes in.
-    eps = torch.finfo(working_dtype(call.dtype)).eps if call["eps"] is None else call["eps"]
+    eps = torch.finfo(working_dtype(call.step.dtype)).eps if call["eps"] is None else call["eps"]
     if eps <= 0:
         raise NoBoundError("with eps=0 its slope has no bound")
     largest = 1.0 if weight is None else float(weight.abs().max())
-    return (signal.times(largest / math.sqrt(eps) * (1 if call.p == 2 else math.sqrt(count))),)
+    return signal.times(largest / math.sqrt(eps) * (1 if call.p == 2 else math.sqrt(count)))
 
 
-def _batch_statistics(call: Call) -> tuple[Signal]:
-    if not call["training"]:
-        return _batch_norm(call)
-    return _standardization(call, math.prod(call.shape) // call.shape[1])
+def _by_channel(call: Call, uses_own_statistics: bool, count: int) -> Signal:
+    if uses_own_statistics:
+        return _standardization(call, count)
+    signal = call.input
+    return signal.times(float(channel_scales(call["weight"], call["running_var"], call["eps"]).abs().max()))
 
 
 def _log_softmax(call: Call) -> Signal:
@@ -45,8 +39,8 @@ def _log_softmax(call: Call) -> Signal:
 
 
 RULES: dict[str, Rule] = {
-    BATCH_NORM: _batch_norm,
-    "_native_batch_norm_legit _native_batch_norm_legit_functional": _batch_statistics,
+    "batch_norm": lambda call: _by_channel(call, call["training"], math.prod(call.shape) // call.shape[1]),
+    "instance_norm": lambda call: _by_channel(call, call["use_input_stats"], math.prod(call.shape[2:])),
     "layer_norm rms_norm": lambda call: _standardization(call, math.prod(call["normalized_shape"])),
     "group_norm": lambda call: _standardization(call, math.prod(call.shape[1:]) // call["num_groups"]),
     "softmax _softmax": lambda call: call.input.times(0.5),

@@ -1,0 +1,1 @@
+"""One real forward pass, recorded as the steps that lead from the input to the outputs."""
