@@ -1,0 +1,126 @@
+"""Enclosures that also hold on a tail t ≥ T: sums of terms I · e^(g·t) · t^k, with an interval I for each.
+
+Plain intervals fail there, since they make x · σ′(x) a product of ∞ and a small number. On a bounded cell there is
+only the constant term.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_lip.bounds.regions.curves.intervals import Interval
+
+Order = tuple[float, float]  # (g, k), which compare as their terms grow.
+
+CONSTANT: Order = (0.0, 0.0)
+LINEAR: Order = (0.0, 1.0)
+_MAX_TERMS, _MAX_EXPONENT = 6, 300
+
+
+def _span(order: Order, start: float) -> Interval:
+    """Of e^(g·t) · t^k for t ≥ start."""
+    if order == CONSTANT:
+        return Interval.of(1.0)
+    g, k = order
+    turn = max(start, -k / g) if g else start
+    exponent = g * turn + k * math.log(turn)
+    extreme = math.exp(min(max(exponent, -_MAX_EXPONENT), _MAX_EXPONENT))
+    if order < CONSTANT:
+        return Interval.of(0.0, extreme if exponent <= _MAX_EXPONENT else math.inf)
+    return Interval.of(extreme if exponent >= -_MAX_EXPONENT else 0.0, math.inf)
+
+
+@dataclass(frozen=True)
+class Series:
+    """`start` is T."""
+
+    terms: dict[Order, Interval]
+    start: float
+
+    def of(self, terms: Iterable[tuple[Order, Interval]]) -> "Series":
+        """Another on the same cells."""
+        merged: dict[Order, Interval] = {}
+        for order, factor in terms:
+            merged[order] = merged[order] + factor if order in merged else factor
+        orders = sorted((order for order in merged if not merged[order].is_zero), reverse=True)
+        kept, rest = ({order: merged[order] for order in part} for part in (orders[:_MAX_TERMS], orders[_MAX_TERMS:]))
+        return Series(kept | dict([Series(rest, self.start).factored()] if rest else []), self.start)
+
+    def constant(self, value: Interval) -> "Series":
+        return self.of([(CONSTANT, value)])
+
+    def factored(self) -> tuple[Order, Interval]:
+        """As one term, of the leading order."""
+        lead = max(self.terms, default=CONSTANT)
+        total = self.terms.get(lead, Interval.of(0.0))
+        for (g, k), factor in self.terms.items():
+            if (g, k) != lead:
+                total = total + factor * _span((g - lead[0], k - lead[1]), self.start)
+        return lead, total
+
+    def span(self, over: Order = CONSTANT) -> Interval:
+        """All the values that it takes, divided by a term of that order."""
+        (g, k), factor = self.factored()
+        return factor if (g, k) == over else factor * _span((g - over[0], k - over[1]), self.start)
+
+    def __add__(self, other: "Series") -> "Series":
+        return self.of([*self.terms.items(), *other.terms.items()])
+
+    def __neg__(self) -> "Series":
+        return Series({order: -factor for order, factor in self.terms.items()}, self.start)
+
+    def __mul__(self, other: "Series") -> "Series":
+        return self.of(((g + h, k + m), a * b) for (g, k), a in self.terms.items() for (h, m), b in other.terms.items())
+
+    def __pow__(self, exponent: float) -> "Series":
+        (g, k), factor = self.factored()
+        return self.of([((g * exponent, k * exponent), factor**exponent)])
+
+    def either(self, other: "Series", is_this: Tensor, is_other: Tensor) -> "Series":
+        """In a cell where neither is certain, it is one of the two at each point."""
+        zero = Interval.of(0.0)
+        pairs = (
+            (order, self.terms.get(order, zero), other.terms.get(order, zero)) for order in self.terms | other.terms
+        )
+        return self.of((order, a.where(is_this, b.where(is_other, a.hull(b)))) for order, a, b in pairs)
+
+    def line(self) -> tuple[Tensor, Interval] | None:
+        """If it is c·t plus something bounded, the two."""
+        slope = self.terms.get(LINEAR)
+        if (
+            slope is None
+            or max(self.terms) != LINEAR
+            or not torch.equal(*torch.broadcast_tensors(slope.low, slope.high))
+        ):
+            return None
+        return slope.low, self.of(term for term in self.terms.items() if term[0] != LINEAR).span()
+
+    def rate(self) -> float:
+        """An a ≥ 0 such that its size is at least a·t in every cell."""
+        return min(float(abs(self.span(LINEAR)).low.min()), 1e6) if max(self.terms, default=CONSTANT) >= LINEAR else 0.0
+
+    def exp(self) -> "Series":
+        if (line := self.line()) and len(slopes := line[0].unique()) == 1:
+            return self.of([((float(slopes), 0.0), line[1].through(torch.exp, is_positive=True))])
+        if (rate := self.rate()) and (self.span().high < 0).all():
+            return self.of([((-rate, 0.0), Interval.of(0.0, 1.0))])
+        return self.constant(self.span().through(torch.exp, is_positive=True))
+
+    def log(self) -> "Series":
+        (g, k), factor = self.factored()
+        rest = factor.through(torch.log) + Interval.of(k) * Interval.of(math.log(self.start), math.inf)
+        return self.of([(LINEAR, Interval.of(g)), (CONSTANT, rest)])
+
+    def saturated(
+        self, function: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]
+    ) -> tuple["Series", "Series"]:
+        """A rising function and its even slope. It is within 2·e^(−|u|) of its limits, and so is the slope of 0."""
+        span = self.span()
+        if rate := self.rate():
+            limit = Interval.of(function(span.low.sign() * math.inf))
+            gap = Interval.of(-2.0, 0.0).where(span.low > 0, Interval.of(0.0, 2.0))
+            return self.of([(CONSTANT, limit), ((-rate, 0.0), gap)]), self.of([((-rate, 0.0), Interval.of(0.0, 2.0))])
+        return self.constant(span.through(function)), self.constant(abs(span).through(slope, is_positive=True))
