@@ -17,7 +17,7 @@ class LabelledDigits(RandomBatches):
         batches_per_epoch: Batches in an epoch, over all devices.
     """
 
-    def __init__(self, batch_size: int = 32, batches_per_epoch: int = 400) -> None:
+    def __init__(self, batch_size: int = 16, batches_per_epoch: int = 600) -> None:
         pixels, self.labels = (torch.cat(parts) for parts in zip(*mnist.load(), strict=True))
         self.images = padded(pixels)
         super().__init__(torch.arange(len(pixels)), batch_size, batches_per_epoch)

@@ -22,15 +22,18 @@ class PatchGAN(GAN):
     Args:
         penalties: Gradient and spectral penalties go to the critic's loss, and path length ones to the generator's.
         width: Channels next to the image. They double at each halving of its size.
-        lr: The first learning rate of both networks. It falls to 0 over the run.
+        critic_lr: The critic's first learning rate. Both rates fall to 0 over the run.
+        generator_lr: The generator's first learning rate.
     """
 
     generator: Generator
     noise_size = 32
     betas = (0.0, 0.99)
 
-    def __init__(self, penalties: Penalties = (), width: int = 16, lr: float = 2e-3) -> None:
-        super().__init__(penalties, 1, lr, lr)
+    def __init__(
+        self, penalties: Penalties = (), width: int = 16, critic_lr: float = 2e-3, generator_lr: float = 1e-3
+    ) -> None:
+        super().__init__(penalties, 1, critic_lr, generator_lr)
         self.generator, self.critic = Generator(self.noise_size, width), TwoScaleCritic(width)
         self.of_generator = [penalty.name for penalty in penalties if isinstance(penalty, PathLengthPenalty)]
         self.of_critic = [penalty.name for penalty in penalties if not isinstance(penalty, PathLengthPenalty)]

@@ -14,13 +14,17 @@ CLASSES = 10
 class Mapping(nn.Module):
     """From noise and a label to the latents, (batch, layers, width), which are the same for each layer."""
 
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, noise_size: int, layers: int) -> None:
         super().__init__()
-        self.classes, self.body, self.layers = nn.Embedding(CLASSES, width), perceptron(2 * width, width, width), layers
+        self.classes, self.layers = nn.Embedding(CLASSES, noise_size), layers
+        self.body = perceptron(*[2 * noise_size] * 3)
+        nn.init.normal_(self.classes.weight, std=0.5)
 
     @override
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
-        latents: Tensor = self.body(torch.cat([noise, self.classes(labels)], dim=1))
+        given = torch.cat([noise, self.classes(labels)], dim=1)
+        # A mapping that learns at the full rate soon ignores the noise. StyleGAN slows its own too.
+        latents: Tensor = given + 0.1 * self.body(given)
         return latents[:, None].expand(-1, self.layers, -1)
 
 
@@ -35,20 +39,24 @@ class Synthesis(nn.Module):
         self.start = nn.Sequential(nn.Linear(latent_width, 16 * widths[0]), nn.Unflatten(1, (-1, 4, 4)))
         self.styles = nn.ModuleList(nn.Linear(latent_width, channels) for channels in widths[:-1])
         self.doublings = nn.ModuleList(nn.ConvTranspose2d(*pair, 4, 2, 1) for pair in pairwise(widths))
+        # torch's weights start so small that the first steps would drown the noise.
+        fans = [latent_width, *(2 * channels for channels in widths[:-1])]
+        for layer, fan in zip([self.start[0], *self.doublings], fans, strict=True):
+            nn.init.normal_(layer.get_parameter("weight"), std=fan**-0.5)
 
     @override
     def forward(self, latents: Tensor) -> Tensor:
         features: Tensor = self.start(latents[:, 0])
         for latent, style, double in zip(latents[:, 1:].unbind(1), self.styles, self.doublings, strict=True):
             features = nn.functional.leaky_relu(nn.functional.group_norm(features, 1), 0.2)
-            features = double(features * (1 + style(latent)[..., None, None]))
+            features = double(features * (1 + 0.1 * style(latent)[..., None, None]))
         return features.tanh()
 
 
 class Generator(nn.Module):
-    def __init__(self, latent_width: int, width: int) -> None:
+    def __init__(self, noise_size: int, width: int) -> None:
         super().__init__()
-        self.mapping, self.synthesis = Mapping(latent_width, Synthesis.layers), Synthesis(latent_width, width)
+        self.mapping, self.synthesis = Mapping(noise_size, Synthesis.layers), Synthesis(2 * noise_size, width)
 
     @override
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:

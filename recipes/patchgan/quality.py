@@ -7,7 +7,7 @@ from lightning_lip.functional import gradient_penalty
 from recipes.patchgan.model import PatchGAN
 from recipes.sngan.quality import digit_classifier, frechet_distance
 
-_SLOPES_MEASURED = 1000
+_SAMPLES, _SLOPES_MEASURED = 2000, 500
 
 
 def _path_length_spread(model: PatchGAN, labels: Tensor) -> float:
@@ -21,6 +21,7 @@ def _path_length_spread(model: PatchGAN, labels: Tensor) -> float:
 
 @torch.no_grad()
 def evaluate(model: PatchGAN, real: Tensor, labels: Tensor) -> dict[str, float]:
+    real, labels = real[:_SAMPLES], labels[:_SAMPLES]
     fake = model.eval().generator.synthesis(model.latents(labels))
     points, classes = real[:_SLOPES_MEASURED].to(fake), labels[:_SLOPES_MEASURED].to(fake.device)
     return {
