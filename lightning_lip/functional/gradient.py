@@ -159,6 +159,11 @@ def gradient_penalty_from(
             "the forward pass, or leave it out of `inputs`."
         )
     scores = sample_outputs(outputs, checked_part(output), len(points[0]))
+    if not any(tensor.requires_grad for tensor in scores):
+        raise ValueError(
+            "Autograd has not recorded the pass that made `outputs`. In evaluation, make it and `inputs` within "
+            "`torch.inference_mode(False)` and `torch.enable_grad()`, or use `gradient_penalty`, which does so."
+        )
     if any(tensor.dtype == torch.float16 for tensor in scores):
         messages.warn(
             "`gradient_penalty_from` was given a forward pass in float16, where small gradients underflow and no loss "

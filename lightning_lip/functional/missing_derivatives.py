@@ -6,13 +6,14 @@ raises in a later backward pass with no hint of its place, or silently loses a p
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.checkpoint import CheckpointError
 
 from lightning_lip.functional.double_backward import SHARDED
 
@@ -72,6 +73,8 @@ def _remedy(node: Node) -> str:
         return f"Run the forward pass within `sdpa_kernel(SDPBackend.MATH)`, {_OWN_PASS}"
     if "SyncBatchNorm" in node.name():
         return "Use LayerNorm or GroupNorm there, or keep that layer in eval mode."
+    if node.name() == _IN_PLACE_ON_A_VIEW:
+        return "It stands for an in-place operation on a view. Try `inplace=False`."
     if _is_custom(node):
         return "Write that Function's `backward` in differentiable operations, without `once_differentiable`."
     return "Write it in other operations, or penalize a part of the network that lies beyond it."
@@ -132,9 +135,8 @@ class _Watch:
             made = consumers_in_graph([result.grad_fn], stop=self)
             if dead_ends := [each for each in made if each not in self and each.name() in _DEAD_ENDS]:
                 if node.name() == _IN_PLACE_ON_A_VIEW and _is_hardsigmoids(dead_ends[0], result):
-                    with torch.no_grad():
-                        slopes = node(torch.ones_like(result))  # type: ignore[operator]
-                    return (slopes * self._given[0],)
+                    with suppress(CheckpointError):  # A checkpointed node cannot run twice.
+                        return (node(torch.ones_like(result)).detach() * self._given[0],)  # type: ignore[operator]
                 raise MissingDerivative(node, _remedy(node))
             if _is_custom(node) and self._marks.isdisjoint(made):
                 if result.any():  # It was computed behind autograd's back. Zeros may mean to stop the gradient.

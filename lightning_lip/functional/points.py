@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_lip.functional.nesting import Nest, described
+from lightning_lip.functional.nesting import Nest, described, tensors_in
 
 PLACES = ("interpolates", "real", "fake", "perturbed")
 
@@ -25,7 +25,13 @@ def _checked_samples(name: str, samples: Any, at: str) -> Nest:
         )
     if isinstance(samples, Tensor) and (samples.ndim == 0 or samples.numel() == 0):
         raise ValueError(f"`{name}` must hold samples along axis 0, but has shape {tuple(samples.shape)}.")
-    return Nest(name, samples)
+    nest = Nest(name, samples)
+    if hidden := [leaf for leaf in nest.fixed if any(tensor.is_floating_point() for tensor in tensors_in(leaf))]:
+        raise ValueError(
+            f"`{name}` holds a {type(hidden[0]).__name__}, whose tensors cannot be varied. Put them in a tuple, list "
+            "or dict, or pass it through `args` to hold it fixed."
+        )
+    return nest
 
 
 def _ordered_like(real: Any, fake: Any) -> Any:
@@ -45,7 +51,8 @@ def _ordered_like(real: Any, fake: Any) -> Any:
 def _are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first is second or torch.equal(first, second)
-    return first is second or (type(first) is type(second) and bool(first == second))
+    verdict = first is second or first == second
+    return verdict if isinstance(verdict, bool) else bool(verdict.all())  # That of an array.
 
 
 def _partners(real: Any, nest: Nest, fake: Any) -> list[Tensor]:

@@ -136,6 +136,11 @@ def test_a_function_is_named_with_the_layer_that_calls_it():
         own_pass(lambda x, net=around(last): net(x))  # noqa: B008
 
 
+def test_hardsigmoid_in_place_on_a_view_within_a_checkpoint_is_told_the_remedy():
+    with pytest.raises(ValueError, match=r"layer '0.1'.*inplace=False"):
+        own_pass(around(lambda x: checkpoint(lambda y: on_a_slice(2 * y), x, use_reentrant=False)))
+
+
 def test_sound_functions_pass_and_so_do_others_beside_the_inputs_path():
     centers = torch.ones(2, 4).double().requires_grad_()
     stopped = square_with(lambda _, gradient: torch.zeros_like(gradient))

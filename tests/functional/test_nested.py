@@ -1,8 +1,9 @@
 """Critics that take or return several tensors, the Frobenius norm, and a penalty from the user's own pass."""
 
 import warnings
-from collections import namedtuple
+from collections import UserDict, namedtuple
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -179,6 +180,8 @@ X, LABELS = torch.ones(4, 2), torch.arange(4)
         (({"a": X}, {"b": X}), {}, "nested in one way.*'a'.*'b'"),
         (([X, X], [X, X[:, :1]]), {}, r"\(4, 2\), \(4, 2\) and \(4, 2\), \(4, 1\)"),
         (([X, LABELS], [X, LABELS.flip(0)]), {}, "cannot be interpolated"),
+        (([X, np.ones(4)], [X, np.arange(4)]), {}, "cannot be interpolated"),
+        (([X, UserDict(more=X)],), {}, "UserDict, whose tensors cannot be varied"),
         (([X, X[:3]],), {}, "same samples on axis 0"),
         (([LABELS],), {}, "floating-point"),
         (([X],), {}, r"returned shape \(\). `output` can pick"),
@@ -198,3 +201,5 @@ def test_a_pass_that_autograd_has_not_recorded():
         gradient_penalty_from(net(X + recorded), [recorded, X])
     with pytest.raises(ValueError, match="does not depend on its input"):
         gradient_penalty_from(net(X), recorded)
+    with torch.inference_mode(), pytest.raises(ValueError, match=r"has not recorded.*inference_mode\(False\)"):
+        gradient_penalty_from(net(recorded), recorded)

@@ -1,6 +1,7 @@
 """Which calls a lazy penalty applies at."""
 
 import gc
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.optim import optimizer as optimizers
 
 from lightning_lip import GradientPenalty, LipschitzMixin
 from tests.helpers import Regressor, adam, make_loader, make_trainer, mlp
+from tests.stored import test_formats
 
 
 class Lazy(LipschitzMixin, Regressor):
@@ -74,6 +76,20 @@ def test_a_resumed_run_goes_on_with_the_count():
     assert applied(first, 5) == [0, 1, 8, 9]
     first.trainer.save_checkpoint("model.ckpt")
     assert applied(Lazy(), 5, "model.ckpt", max_epochs=2) == [6, 7]
+
+
+def test_so_does_one_from_format_1():
+    """Its penalty is due at every third step, and it was saved after five."""
+
+    class Resumed(test_formats.Everything):
+        def training_step(self, batch, batch_idx):
+            if penalty := self.lipschitz_penalty(batch[0], only="gradient"):
+                steps.append(self.global_step)
+            return self.loss(batch) + penalty + self.lipschitz_penalty(only="spectral")
+
+    steps = []
+    test_formats.fit(2, Resumed, ckpt_path=Path(test_formats.__file__).with_name("format_1.ckpt"))
+    assert steps == [6, 9]
 
 
 def test_no_hook_outlives_the_fit():
