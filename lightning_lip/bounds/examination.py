@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_lip import arguments
 from lightning_lip.bounds.example import check_activation, first_samples
 from lightning_lip.bounds.graph.batches import stands_for
+from lightning_lip.bounds.graph.folding import fold_normalizations
 from lightning_lip.bounds.graph.graph import Graph
 from lightning_lip.bounds.graph.step import TraceError
 from lightning_lip.bounds.graph.trace import trace
@@ -59,6 +60,7 @@ class Examination:
         batch_size: int | None = len(inputs)
         try:
             graph, batch_size = self._graph(network, inputs, few)
+            fold_normalizations(graph)
             check_activation(max(step.size for step in (graph.input, *graph.steps)))
             walk = Walk(graph, self.p, find_shortcuts(graph, self.p, self.tuning_seconds))
             bar.total = len(graph.steps) + self.steps
@@ -66,7 +68,7 @@ class Examination:
             if upper < math.inf:
                 self._cross_check(graph, inputs[: graph.input.shape[0]])
             witness = self._witness(network, few if batch_size is None else _starts(network, inputs, few), bar.update)
-            lower, unbounded = witness.bound, {}
+            lower, unbounded = witness.bound, dict[str, str]()
             if lower > upper:
                 lower, upper, unbounded = self._settled(graph, witness, upper)
         except TraceError as error:

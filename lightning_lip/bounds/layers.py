@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from lightning_lip.bounds.graph.graph import leading_to
 from lightning_lip.bounds.graph.step import Step, kinds
 from lightning_lip.bounds.lower import Witness
 from lightning_lip.bounds.network import Network
@@ -42,15 +43,16 @@ def _slack(walk: Walk, witness: Witness) -> dict[Step, float]:
 
 @torch.no_grad()
 def graph_layers(walk: Walk, witness: Witness) -> Iterator[Layer]:
-    slack, before = _slack(walk, witness), {walk.graph.input: 0.0}
+    slack = _slack(walk, witness)
+    # How loose the parts of a layer are does not matter, if the layer has a bound of its own.
+    parts = {part for end, sources in walk.layer_sources.items() for part in leading_to([end], *sources)[:-1]}
     for step in walk.graph.steps:
-        # Back through the steps that have a bound only together with this one.
-        before[step] = max((slack.get(source) or before[source] for source in step.sources), default=0)
+        before = max((slack.get(source, 0) for source in walk.layer_sources.get(step, step.sources)), default=0)
         if step in walk.failures or (step.name not in _UNLISTED and walk.causes[step] <= walk.failures.keys()):
             operation = (
                 step.kind + " + batch_norm" * step.is_folded if step.layer is None else type(step.layer).__name__
             )
-            looseness = slack[step] / before[step] if before[step] and step in slack else None
+            looseness = slack[step] / before if before and step in slack and step not in parts else None
             yield Layer(name_of(step), operation, walk.signals[step].constant, walk.signals[step].bound, looseness)
 
 

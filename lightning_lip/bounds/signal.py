@@ -41,8 +41,9 @@ class Signal:
 
     def within(self, bound: float) -> "Signal":
         """With a smaller bound from elsewhere. The ellipsoid may then stick out of the ball, and still be thinner."""
-        keeps = self.ellipsoid is not None and self.bound < _MAX_PROTRUSION * bound
-        return replace(self, bound=bound, ellipsoid=self.ellipsoid * (self.bound / bound) ** 2 if keeps else None)  # type: ignore[operator]
+        if self.ellipsoid is None or not self.bound < _MAX_PROTRUSION * bound:
+            return replace(self, bound=bound, ellipsoid=None)
+        return replace(self, bound=bound, ellipsoid=self.ellipsoid * (self.bound / bound) ** 2)
 
     def without_ellipsoid(self) -> "Signal":
         return replace(self, ellipsoid=None)
@@ -103,7 +104,9 @@ class Shortcut:
     Attributes:
         sources: The earlier steps.
         signal: From their Signals, and the least bound that the step has so far.
+        is_one_layer: Whether the steps between are parts of one layer, and not a chain of layers.
     """
 
     sources: list[Step]
     signal: Callable[[list[Signal], float], Signal]
+    is_one_layer: bool = True

@@ -25,6 +25,7 @@ class Walk:
         signals: For each step.
         causes: For each step, those up to it that leave it without a bound.
         failures: Why the steps that leave the outputs without a bound have none.
+        layer_sources: For a step that ends a layer which was bounded as a whole, what goes into that layer.
     """
 
     def __init__(self, graph: Graph, p: float, shortcuts: Mapping[Step, Sequence[Shortcut]]) -> None:
@@ -32,6 +33,7 @@ class Walk:
         self.signals = {graph.input: Signal(1.0, shape=graph.input.shape)}
         self.causes: dict[Step, frozenset[Step]] = {graph.input: frozenset()}
         self.failures: dict[Step, str] = {}
+        self.layer_sources: dict[Step, list[Step]] = {}
         self._reasons: dict[Step, str] = {}
 
     @torch.no_grad()
@@ -77,10 +79,14 @@ class Walk:
                 continue
             if its_causes < causes:
                 signal, causes = replace(other, bound=math.inf) if its_causes else other, its_causes
-            elif not its_causes and other.bound < signal.bound:
-                signal = (
-                    signal.within(other.bound) if other.ellipsoid is None else replace(other, constant=signal.constant)
-                )
+            elif its_causes or other.bound >= signal.bound:
+                continue
+            elif other.ellipsoid is None:
+                signal = signal.within(other.bound)
+            else:
+                signal = replace(other, constant=signal.constant)
+            if shortcut.is_one_layer:
+                self.layer_sources[step] = shortcut.sources
         return signal, causes
 
     def _by_rule(self, step: Step) -> Signal:

@@ -68,7 +68,7 @@ class LipschitzMonitor(AttachableMonitor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         output: int | str | None = None,
-        tuning_seconds: float = 1.0,
+        tuning_seconds: float = 2.0,
         trust_reads: bool = False,
         prefix: str = "lipschitz",
         alert_above: float | None = None,

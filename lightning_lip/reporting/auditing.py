@@ -73,7 +73,7 @@ class Auditor:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         output: Part = None,
-        tuning_seconds: float = 1.0,
+        tuning_seconds: float = 2.0,
         trust_reads: bool = False,
     ) -> None:
         self._module = module if module is None or callable(module) else arguments.text("module", module, "critic")

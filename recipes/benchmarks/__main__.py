@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from recipes.benchmarks import bounds, certified, memory, operators, shared_pass, speed, tightness, traffic
-from recipes.benchmarks.contenders import SVD, TORCHLIP, ours, ours_at, torchs
+from recipes.benchmarks.blocks import BLOCKS
+from recipes.benchmarks.contenders import SVD, TORCHLIP, earlier_default, ours, torchs, unpack
 from recipes.benchmarks.models import EXPERTS, FULL_SIZE, GROWTH, PENALIZED, WORKLOADS
 from recipes.tables import print_table
 
@@ -41,7 +42,8 @@ TABLES: dict[str, Callable[[argparse.Namespace], Iterator[list[str]]]] = {
     "convolutions": lambda options: bounds.convolutions(),
     "operators": lambda options: operators.rows(operators.KERNELS, steps=60),
     "stacks": lambda options: bounds.stacks(),
-    "audits": lambda options: bounds.audits(),
+    "blocks": lambda options: bounds.blocks({**bounds.torchlip_layers(), **BLOCKS}),
+    "audits": lambda options: bounds.audits(options.against),
     "tightness": lambda options: tightness.rows(TRAINED, options.seeds),
     **{f"certified-{name}": partial(_certified, name) for name in certified.COMPARISONS},
 }
@@ -52,7 +54,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all")
     parser.add_argument("--seconds", type=float, default=20.0, help="length of each race")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each training task")
-    parser.add_argument("--against", metavar="COMMIT", help="also race this commit's default in `speed`")
+    parser.add_argument("--against", metavar="COMMIT", help="also run this commit in `speed` and `audits`")
     options = parser.parse_args()
     if unknown := [name for name in options.tables if name not in TABLES]:
         parser.error(f"no table is named {unknown[0]!r}; choose among {', '.join(TABLES)}")
@@ -61,7 +63,9 @@ def main() -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as scratch:
-        options.others = {options.against: ours_at(options.against, Path(scratch))} if options.against else {}
+        if options.against:
+            unpack(options.against, Path(scratch))
+        options.others = {options.against: earlier_default()} if options.against else {}
         for name in options.tables or TABLES:
             print_table(name, TABLES[name](options))
 

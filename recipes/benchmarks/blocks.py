@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# From the width, and whether it is convolutional.
+Block = Callable[[int, bool], nn.Module]
+
 
 def _weight(outputs: int, inputs: int, is_convolution: bool) -> nn.Parameter:
     shape = (outputs, inputs, 3, 3) if is_convolution else (outputs, inputs)
@@ -34,7 +37,7 @@ def _gram_row_sums(weight: Tensor) -> Tensor:
 def _orthonormal_columns(matrices: Tensor) -> Tensor:
     """The Cayley transform of each tall matrix."""
     top, rest = matrices.tensor_split([matrices.shape[-1]], dim=-2)
-    identity, skew = torch.eye(top.shape[-1]), top - top.mH + rest.mH @ rest
+    identity, skew = torch.eye(top.shape[-1], device=top.device), top - top.mH + rest.mH @ rest
     inverse = torch.linalg.inv(identity + skew)
     return torch.cat([inverse @ (identity - skew), -2 * rest @ inverse], dim=-2)
 
@@ -91,8 +94,8 @@ class CPL(_Block):
 
     def forward(self, x: Tensor) -> Tensor:
         larger = torch.empty(1, 1, *(side + 1 for side in x.shape[2:]))
-        norm = torch.linalg.matrix_norm(_by_frequency(self.weight, larger), 2).max()
-        return x - 2 / norm**2 * _apply_transposed(_apply(x, self.weight, self.bias).relu(), self.weight)
+        norm: Tensor = torch.linalg.matrix_norm(_by_frequency(self.weight, larger), 2).max()
+        return x - 2 * _apply_transposed(_apply(x, self.weight, self.bias).relu(), self.weight) / norm.square()
 
 
 class Sandwich(_Block):
@@ -109,6 +112,4 @@ class Sandwich(_Block):
         return math.sqrt(2) * _multiply(a.mH, hidden * scale)
 
 
-BLOCKS: dict[str, Callable[[int, bool], nn.Module]] = {
-    each.__name__: each for each in (AOL, Cayley, SLL, CPL, Sandwich)
-}
+BLOCKS: dict[str, Block] = {each.__name__: each for each in (AOL, Cayley, SLL, CPL, Sandwich)}

@@ -29,8 +29,8 @@ def ours(**options: Any) -> Contender:
     return Contender(callbacks=lambda: [SpectralNormalization(**options)])
 
 
-def ours_at(commit: str, scratch: Path) -> Contender:
-    """The default of another commit, under another package name so that both can run in one process."""
+def unpack(commit: str, scratch: Path) -> None:
+    """Makes another commit importable as `earlier_lip`, so that both can run in one process."""
     archive = subprocess.run(["git", "archive", commit, "lightning_lip"], stdout=subprocess.PIPE, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         for member in files:
@@ -39,6 +39,9 @@ def ours_at(commit: str, scratch: Path) -> Contender:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(source.read().replace(b"lightning_lip", b"earlier_lip"))
     sys.path.append(str(scratch))
+
+
+def earlier_default() -> Contender:
     earlier = importlib.import_module("earlier_lip")
     return Contender(callbacks=lambda: [earlier.SpectralNormalization()])
 

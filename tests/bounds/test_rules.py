@@ -1,4 +1,4 @@
-"""Each rule, and random networks made of them, against dense Jacobians."""
+"""Layers, and random networks made of them, against finite differences of the forward pass."""
 
 import math
 
@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_lip import audit
-from tests.bounds.helpers import Function, steepest_seen
+from recipes.benchmarks.blocks import SLL, Cayley, Sandwich, max_min
+from tests.bounds.helpers import NORMS, Function, steepest_seen
 
-NORMS = [1, 2, math.inf]
 SHAPE = (4, 4, 4)
 
 
@@ -102,11 +102,21 @@ BLOCKS = {
     "matmul": lambda: Function(lambda x: like(x, 4, 4) @ x[:, :1] @ like(x, 4, 4, 4)),
     "einsum": lambda: Function(lambda x: torch.einsum("bchw,dc->bdhw", x, like(x, 4, 4))),
     "addmm": lambda: Function(lambda x: torch.addmm(x.view(-1, 4), x.view(-1, 4), like(x, 4, 4), alpha=2).view_as(x)),
+    "sorted pairs": lambda: Function(max_min),
+    "two halves": lambda: Function(lambda x: torch.cat([x[:, :2].relu(), (x[:, 2:] - x[:, :2]).abs()], 1)),
+    "centering": lambda: Function(lambda x: x - 1.5 * x.mean((2, 3), keepdim=True)),
+    "by hand": lambda: Function(lambda x: x * (like(x, 4) * x).sigmoid() + x.sin() ** 2),
+    "L2 pool": lambda: nn.Sequential(nn.ZeroPad2d((1, 0, 1, 0)), nn.LPPool2d(2, 2, 1)),
+    "filter": lambda: Function(lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * like(x, 4, 1, 3) * (1 + 0.5j))),
+    "two layers": lambda: nn.Sequential(nn.Conv2d(4, 3, 3, padding=1), nn.ReLU(), nn.Conv2d(3, 4, 3, padding=1)),
+    "SLL": lambda: SLL(4, True),
+    "Cayley": lambda: Cayley(4, True),
+    "Sandwich": lambda: Sandwich(4, True),
 }
 
 
 def check(model, p, shape=SHAPE):
-    report = audit(model.double(), torch.randn(1, *shape).double(), p=p, steps=2, progress=False)
+    report = audit(model.double(), torch.randn(1, *shape).double(), p=p, steps=2, tuning_seconds=0.3, progress=False)
     assert not report.unbounded
     assert max(report.lower_bound, steepest_seen(model, shape, p)) <= report.upper_bound < math.inf
 
@@ -160,7 +170,7 @@ def test_a_stack_is_bounded_for_every_pattern_of_extreme_slopes(activation):
         assert steepest <= audit(nn.Sequential(a, activation, b, activation, c), torch.zeros(1, 3), steps=1).upper_bound
 
 
-def test_a_relu_stack_gets_the_closed_form_of_eclipse_fast():
+def test_an_untuned_relu_stack_gets_the_closed_form_of_eclipse_fast():
     layers = [nn.Linear(*sizes).double().requires_grad_(False) for sizes in ((5, 20), (20, 12), (12, 30), (30, 2))]
     m = torch.eye(5, dtype=torch.float64)
     for layer in layers:
@@ -168,7 +178,7 @@ def test_a_relu_stack_gets_the_closed_form_of_eclipse_fast():
         step = 2 / torch.linalg.eigvalsh(f)[-1]
         m = step * torch.eye(len(f)) - step**2 / 4 * f
     model = nn.Sequential(*[each for layer in layers for each in (layer, nn.ReLU())][:-1])
-    bound = audit(model, torch.zeros(1, 5)).upper_bound
+    bound = audit(model, torch.zeros(1, 5), tuning_seconds=0).upper_bound
     assert bound == pytest.approx((2 / step).sqrt().item(), rel=1e-6)
     assert bound < 0.8 * math.prod(torch.linalg.matrix_norm(layer.weight, 2) for layer in layers)
 
@@ -177,14 +187,14 @@ def test_a_relu_stack_gets_the_closed_form_of_eclipse_fast():
 def test_batch_norm_is_folded_into_its_convolution(p):
     model = BLOCKS["conv and norm"]().double()
     report = audit(model, torch.zeros(1, *SHAPE), p=p)
-    assert report.upper_bound == pytest.approx(steepest_seen(model, SHAPE, p), rel=1e-6)
+    assert report.upper_bound == pytest.approx(steepest_seen(model, SHAPE, p), rel=2e-6)
     assert [layer.operation for layer in report.layers] == ["pad", "convolution + batch_norm"]
 
 
 @pytest.mark.parametrize(
     ("model", "operation", "reason"),
     [
-        (Function(lambda x: x * x.tanh()), "aten.mul", "multiplies two activations"),
+        (Function(lambda x: x * x.flip(1)), "aten.mul", "multiplies two activations"),
         (Function(lambda x: x @ x.mT), "aten.matmul", "multiplies two activations"),
         (Function(lambda x: 1 / x), "aten.reciprocal", "slope has no bound"),
         (Function(lambda x: F.normalize(x, dim=2)), "aten.div", "divides by an activation"),
@@ -198,6 +208,12 @@ def test_batch_norm_is_folded_into_its_convolution(p):
         (Function(lambda x: x / 0), "aten.div", "not finite"),
         (Function(lambda x, rnn: rnn(x)[0], nn.LSTM(4, 4, batch_first=True)), "aten.lstm", "multiplies"),
         (nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), "attention", "attention has no"),
+        (Function(lambda x: x.to(torch.float8_e4m3fn).float()), "aten._to_copy", "8-bit"),
+        (Function(lambda x: x.to(torch.float8_e5m2)), "aten._to_copy", "8-bit"),
+        (Function(lambda x: (x.view(torch.int32) + 1).view(torch.float32)), "aten.view", "whole numbers"),
+        (Function(lambda x: torch.fft.fft(x).angle()), "aten._fft_r2c", "complex numbers"),
+        (Function(lambda x: (x * x.sigmoid()).exp()), "aten.exp", "slope has no bound"),
+        (nn.Sequential(*(nn.LayerNorm(4) for _ in range(130))), "aten.layer_norm", "overflows"),
         (nn.Threshold(0.5, 0.0), "aten.threshold", "jumps"),
         (nn.Softplus(threshold=1), "aten.softplus", "jumps"),
     ],

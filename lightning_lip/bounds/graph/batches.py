@@ -36,36 +36,45 @@ def _keeps_samples_apart(step: Step) -> bool:
     if step.name in _ON_EACH_SAMPLE:
         return True
     named = next((arguments[key] for key in _AXIS_ARGUMENTS if key in arguments), None)
-    named = [named] if isinstance(named, int) else named
+    named = [named] if isinstance(named, int) else named or []
     return bool(named) and all(axis % (axes + (step.name == "aten.stack")) for axis in named)
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    if isinstance(one, Step) and isinstance(other, Step):
-        return one.index == other.index
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one.shape == other.shape and torch.equal(one, other)
-    return type(one) is type(other) and one == other  # type: ignore[no-any-return]
+def _is_copy(step: Step) -> bool:
+    """torch makes these by the strides, which differ for one sample."""
+    return step.kind in ("clone", "view", "_unsafe_view") and _form(step) == _form(step.sources[0])
 
 
-def _do_the_same(one: Step, other: Step) -> bool:
-    (first, first_form), (second, second_form) = (
+def _form(step: Step) -> tuple[Any, ...]:
+    return step.shape, step.dtype, step.failure
+
+
+def _spelled(graph: Graph) -> list[Any]:
+    """All that its steps do, but for the size of the batch."""
+    places: dict[Step, int] = {graph.input: 0}
+    words: list[Any] = []
+    for step in graph.steps:
+        if step.sources and _is_copy(step):
+            places[step] = places[step.sources[0]]
+            continue
         # A target shape holds the batch's size, and is compared as the result's.
-        of_torch.flattened({key: value for key, value in step.arguments.items() if key != "size"})
-        for step in (one, other)
-    )
-    facts = [(step.name, step.pick, step.layer, step.shape[1:], step.dtype, step.failure) for step in (one, other)]
-    return facts[0] == facts[1] and first_form == second_form and all(map(_is_same, first, second))
+        leaves, structure = of_torch.flattened({key: value for key, value in step.arguments.items() if key != "size"})
+        words += [step.name.replace("_unsafe_", ""), step.pick, step.layer, step.shape[1:], step.dtype, structure]
+        words += [("step", places[leaf]) if isinstance(leaf, Step) else leaf for leaf in leaves]
+        places[step] = len(words)
+    return [*words, *(places[output] for output in graph.outputs)]
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return torch.equal(one, other)
+    return type(one) is type(other) and bool(one == other)
 
 
 def stands_for(few: Graph, many: Graph) -> bool:
     """Where this cannot be shown, the bound has to come from the larger batch itself."""
-    if len(few.steps) != len(many.steps) or [each.index for each in few.outputs] != [
-        each.index for each in many.outputs
-    ]:
-        return False
-    batches = few.input.shape[:1], many.input.shape[:1]
-    return all(
-        (one.shape[:1], other.shape[:1]) == batches and _do_the_same(one, other) and _keeps_samples_apart(other)
-        for one, other in zip(few.steps, many.steps, strict=True)
-    )
+    for graph in (few, many):
+        if not all(step.shape[:1] == graph.input.shape[:1] and _keeps_samples_apart(step) for step in graph.steps):
+            return False
+    first, second = _spelled(few), _spelled(many)
+    return len(first) == len(second) and all(map(_is_same, first, second))

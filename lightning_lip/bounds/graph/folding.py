@@ -1,12 +1,12 @@
 """A batch normalization in eval mode becomes part of the linear layer or convolution that only it reads."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_lip.bounds.graph.graph import Graph, leading_to
 from lightning_lip.bounds.graph.step import Step, widened
 from lightning_lip.bounds.rules.normalization import channel_scales
 
@@ -17,7 +17,7 @@ def _can_fold(layer: Step, normalization: Step) -> bool:
     if layer.name not in ("aten.linear", "aten.convolution") or layer.sources != [layer.arguments["input"]]:
         return False
     # Only then is axis 1 of the result the axis of the weight's outputs.
-    return layer.arguments["weight"].ndim == len(layer.shape) and layer.failure is None  # type: ignore[no-any-return]
+    return layer.arguments["weight"].ndim == len(layer.shape) and layer.failure is None
 
 
 def _fold(layer: Step, normalization: Step) -> None:
@@ -42,10 +42,12 @@ def _fold(layer: Step, normalization: Step) -> None:
     normalization.function, normalization.is_folded = function, True
 
 
-def fold_normalizations(steps: Sequence[Step], outputs: Sequence[Step]) -> None:
-    uses = Counter([*outputs, *(source for step in steps for source in step.sources)])
-    for step in steps:
+def fold_normalizations(graph: Graph) -> None:
+    uses = Counter([*graph.outputs, *(source for step in graph.steps for source in step.sources)])
+    for step in graph.steps:
         if step.name == "aten.batch_norm" and len(step.sources) == 1 and step.failure is None:
             (layer,) = step.sources
             if uses[layer] == 1 and _can_fold(layer, step):
                 _fold(layer, step)
+                layer.arguments = {}  # Frees its weight at once.
+    graph.steps = leading_to(graph.outputs, graph.input)

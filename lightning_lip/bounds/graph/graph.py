@@ -12,14 +12,14 @@ from lightning_lip.bounds.network import Network
 from lightning_lip.functional.numerics import widest
 
 
-def leading_to(ends: Sequence[Step], start: Step) -> list[Step]:
-    """In order, and without `start` or what only it needs."""
-    waiting, found = list(ends), {start}
+def leading_to(ends: Sequence[Step], *starts: Step) -> list[Step]:
+    """In order, and without the starts or what only they need."""
+    waiting, found = list(ends), set(starts)
     while waiting:
         if (step := waiting.pop()) not in found:
             found.add(step)
             waiting += step.sources
-    return sorted(found - {start}, key=lambda step: step.index)
+    return sorted(found - set(starts), key=lambda step: step.index)
 
 
 @dataclass
@@ -68,8 +68,8 @@ class Graph:
     def secant(self, first: Tensor, second: Tensor, p: float) -> float:
         """The slope between two inputs, in float64."""
         first, second = widened(first), widened(second)
-        ends = (self._evaluate(each, Step.run_in_float64)[0] for each in (first, second))
-        return float(torch.dist(*ends, p=p) / torch.dist(first, second, p))
+        one, other = (self._evaluate(each, Step.run_in_float64)[0] for each in (first, second))
+        return float(torch.dist(one, other, p) / torch.dist(first, second, p))
 
     def moves(self, first: Tensor, second: Tensor, p: float) -> Iterator[tuple[Step, float]]:
         """How far each tensor moves between two inputs."""

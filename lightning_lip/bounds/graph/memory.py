@@ -99,6 +99,10 @@ class Memory:
         if tensor.layout == torch.strided:
             self._constants.pop(tensor.untyped_storage(), None)
 
+    def clear(self) -> None:
+        self._varying.clear()
+        self._constants.clear()
+
     def _gathered(self, tensor: Tensor, window: _Window, contents: _Contents) -> Step:
         """No step gave this view, or its storage has been written since."""
         like = _flat(tensor)

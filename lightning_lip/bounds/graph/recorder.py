@@ -23,8 +23,13 @@ _SHAPE_ONLY = kinds(
 )
 # They give numbers that do not depend on a tensor's values.
 _METADATA = kinds("is_same_size is_pinned is_set_to sym_size sym_stride sym_numel sym_storage_offset is_contiguous")
-# The graph may run on tensors with other strides, of which there is no such view.
-_REPLAYED_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_ALIASES = kinds("alias detach as_strided")
+# The graph may run on tensors with other strides, or under `vmap`, of which there are no such views.
+_REPLAYED_AS = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten._neg_view.default: aten.neg.default,
+}
 
 _decompositions = cache(torch.export.default_decompositions)
 
@@ -98,8 +103,8 @@ class Recorder(of_torch.DispatchMode):
         if name in _SHAPE_ONLY and self.memory.varies(args[0]) and not self.memory.is_ragged(args[0]):
             args = (torch.zeros_like(args[0]), *args[1:])
         is_random = _is_random(operation, of_torch.named_arguments(operation, args, kwargs))
-        # `Memory` finds what a tensor with new strides holds.
-        is_restrided = torch.Tag.inplace_view in operation.tags or operation is aten.as_strided.default
+        # `Memory` finds what an alias holds, or a tensor with new strides.
+        is_restrided = torch.Tag.inplace_view in operation.tags or name in _ALIASES
         if is_restrided or not (is_random or any(map(self.memory.varies, tensors_in((args, kwargs))))):
             for tensor in written:
                 self.memory.forget(tensor)

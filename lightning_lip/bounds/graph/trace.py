@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lightning_lip.bounds.custom import user_rules
-from lightning_lip.bounds.graph.folding import fold_normalizations
 from lightning_lip.bounds.graph.graph import Graph, leading_to
 from lightning_lip.bounds.graph.readings import extremes_of_readings
 from lightning_lip.bounds.graph.reads import VOUCHING, ReadWatch
@@ -31,7 +30,8 @@ def trace(network: Network, inputs: Tensor, *, trust_reads: bool) -> Graph:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # The model has given its warnings in an earlier pass.
         stack.enter_context(marking_outputs(paths, recorder))
-        stack.enter_context(torch.jit.optimized_execution(False))  # Fused kernels would pass the recorder by.
+        # Fused kernels would pass the recorder by.
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         stack.enter_context(of_torch.below_autograd())
         for context in () if trust_reads else (extremes_of_readings(), watch):
             stack.enter_context(context)
@@ -47,5 +47,6 @@ def trace(network: Network, inputs: Tensor, *, trust_reads: bool) -> Graph:
         raise TraceError(f"its operations cannot be recorded ({type(failure).__name__}: {summary})") from failure
     results = [recorder.memory.read(output) for output in outputs]
     ends = [result for result in results if isinstance(result, Step)]
-    fold_normalizations(leading_to(ends, start), ends)
+    recorder.memory.clear()  # Its copies would live on until the next garbage collection.
+    recorder.steps.clear()
     return Graph(network, start, leading_to(ends, start), results)

@@ -48,6 +48,7 @@ class Chains:
         self._links, self._curves, self._p, self._seconds = links, curves, p, seconds
         self._allowance = _WORK_A_SECOND * max(seconds, _LEAST_SECONDS)
         self._seconds_left, self._ports_left = seconds, 0
+        self._in_curves = {step for port in curves.values() for step in leading_to([port.step], port.feed)}
 
     def _port(self, step: Step) -> Port | None:
         if step in self._curves:
@@ -82,13 +83,7 @@ class Chains:
 
     def _fits(self, link: Link) -> bool:
         """A curve may be several links, and its first ones have no bound of their own."""
-        is_in_curve = any(
-            port.feed.index <= link.source.index
-            and link.end.index <= port.step.index
-            and link.end in leading_to([port.step], port.feed)
-            for port in self._curves.values()
-        )
-        return is_in_curve or self._system([link]) is not None
+        return link.end in self._in_curves or self._system([link]) is not None
 
     def _linear(self, chain: Sequence[Link], *, may_split: bool = True) -> Iterator[tuple[Step, Shortcut]]:
         system = self._system(chain)
@@ -101,13 +96,13 @@ class Chains:
             matrices = read_matrices(system, self._allowance * (_SHARED_WEIGHT_FACTOR if lacks_a_rule else 1))
         if matrices:
             constant = matrices.norm(self._p)
-            yield system.end, Shortcut([system.source], lambda signals, _: signals[0].times(constant))
+            yield system.end, Shortcut([system.source], lambda signals, _: signals[0].times(constant), len(chain) == 1)
         elif may_split:
             for part in _by_image_size(chain):
                 if 1 < len(part) < len(chain):
                     yield from self._linear(part, may_split=False)
 
-    def _tuned(self, system: System, allowance: float) -> Shortcut:
+    def _tuned(self, system: System, allowance: float, *, is_one_layer: bool = False) -> Shortcut:
         self._ports_left += len(system.ports)
 
         def signal(sources: list[Signal], best: float) -> Signal:
@@ -122,7 +117,7 @@ class Chains:
             self._ports_left -= len(system.ports)
             return sources[0].times(constant)
 
-        return Shortcut([system.source], signal)
+        return Shortcut([system.source], signal, is_one_layer)
 
     def _stacks(self, chain: Sequence[Link]) -> Iterator[tuple[Step, Shortcut]]:
         """Whole if it is small, and otherwise in parts."""
@@ -159,7 +154,10 @@ class Chains:
             if self._p != 2:
                 continue
             if not is_flat and end not in solved and (block := self._system([link])):
-                yield end, self._tuned(block, self._allowance * (_SHARED_WEIGHT_FACTOR if block.shares_a_weight else 1))
+                allowance = self._allowance * (_SHARED_WEIGHT_FACTOR if block.shares_a_weight else 1)
+                if least_work(block) <= allowance:
+                    in_stacks.update(link.steps[:-1])
+                    yield end, self._tuned(block, allowance, is_one_layer=True)
             if self._seconds and end not in in_stacks:
                 chain = self._links.chain(end, self._fits)
                 in_stacks.update(each.end for each in chain)

@@ -41,7 +41,7 @@ def descend(loss: Callable[[list[Tensor]], Tensor], start: list[Tensor], steps: 
                 if value < ceiling
                 else None
             )
-        except torch.linalg.LinAlgError:
+        except RuntimeError:  # A factorization has failed.
             return None
 
     point = torch.cat([each.flatten() for each in start])

@@ -74,7 +74,10 @@ def _kernels(system: System, layout: Layout, index: int) -> list[Tensor]:
     for columns in torch.arange(width).split(runs_at_once * same):
         places = torch.arange(len(columns))  # Each position that gets the same map takes another impulse.
         impulses = torch.zeros(math.ceil(len(columns) / same), *sizes, dtype=torch.float64)
-        impulses[(places // same, places % same, slice(None), *(size // 2 for size in shifted), columns)] = 1
+        centre = impulses.movedim(-1, 2)
+        for size in shifted:
+            centre = centre.select(4, size // 2)
+        centre[places // same, places % same, columns] = 1
         found = zip(torch.vmap(respond)(impulses), offsets, strict=True)
         chunks.append([(each - offset).flatten(0, 1)[: len(columns)].clone() for each, offset in found])
     return [torch.cat(parts).movedim(0, -1) for parts in zip(*chunks, strict=True)]

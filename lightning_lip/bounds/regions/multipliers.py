@@ -9,8 +9,10 @@ best ones give that of LipSDP (Fazlyab et al., 2019). A Cholesky factor in float
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_lip.bounds.regions.descent import descend
@@ -34,11 +36,15 @@ def _gram(factor: Tensor) -> Tensor:
     return factor.mH @ factor if factor.shape[-2] >= factor.shape[-1] else factor @ factor.mH
 
 
-def _soft_top(values: Tensor, sharpness: float) -> Tensor:
-    """Of (apart, frequencies, eigenvalues), for each of the first. It is at least the largest."""
-    top = values.detach().amax(dim=(1, 2), keepdim=True).clamp_min(1e-200)
-    ratios: Tensor = torch.linalg.vector_norm((values / top).clamp_min(1e-3), sharpness, dim=(1, 2), keepdim=True)
-    return top * ratios
+def _log_norm(values: Tensor, order: float) -> Tensor:
+    top = values.detach().max().clamp_min(1e-200)
+    return (top * (values / top).clamp_min(1e-3).norm(order)).log()  # type: ignore[no-any-return]
+
+
+def _change_of_variable(scaled: Tensor) -> Callable[[Tensor], Tensor]:
+    """Takes a factor of w to one of (I − UᴴU)^(1/2)·w. It raises unless that matrix is positive definite."""
+    upper = torch.linalg.cholesky(torch.eye(scaled.shape[-1], dtype=scaled.dtype) - scaled.mH @ scaled).mH
+    return partial(torch.linalg.solve_triangular, upper, upper=True, left=False)
 
 
 def _narrowed(factors: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -67,47 +73,36 @@ class Tuner:
         """The eigenvalues of the output's ellipsoid. `diagonal` gives D, as (apart, 1, neurons)."""
         factors = {later: self._links[0, later] for later in self._feeds[0]}
         for index, (low, high) in enumerate(slopes):
-            move, noise = factors.pop(index), None
+            move = factors.pop(index)
+            noise = move.real.new_zeros(*move.shape[:-2], 0)
             if low < high:
                 roots = diagonal(index, move).sqrt()
-                scaled = move / roots[..., None]
-                upper = torch.linalg.cholesky(torch.eye(move.shape[-1], dtype=move.dtype) - scaled.mH @ scaled).mH
-                factors = {
-                    key: torch.linalg.solve_triangular(upper, each, upper=True, left=False)
-                    for key, each in factors.items()
-                }
-                move, noise = (
-                    torch.linalg.solve_triangular(upper, move, upper=True, left=False),
-                    roots * (high - low) / 2,
-                )
-            links = {later: self._links[index + 1, later] for later in self._feeds[index + 1]}
-            for later, link in links.items():
-                factors[later] = factors.get(later, 0) + (low + high) / 2 * (link @ move)
-            for later, factor in factors.items() if noise is not None else ():
-                added = (
-                    links[later] * noise[..., None, :]
-                    if later in links
-                    else factor.new_zeros(*factor.shape[:-1], noise.shape[-1])
-                )
-                factors[later] = torch.cat([factor, added], dim=-1)
+                into_next_w = _change_of_variable(move / roots[..., None])
+                factors = {later: into_next_w(factor) for later, factor in factors.items()}
+                move, noise = into_next_w(move), roots * (high - low) / 2
+            width, feeds = move.shape[-1] + noise.shape[-1], self._feeds[index + 1]
+            factors = {later: F.pad(factor, (0, width - factor.shape[-1])) for later, factor in factors.items()}
+            for later, link in ((later, self._links[index + 1, later]) for later in feeds):
+                parts = (low + high) / 2 * (link @ move), link[..., : noise.shape[-1]] * noise[..., None, :]
+                factors[later] = factors.get(later, 0) + torch.cat(parts, dim=-1)
             factors = factors if index == len(slopes) - 1 else _narrowed(factors)
         values: Tensor = torch.linalg.eigvalsh(_gram(factors[len(slopes)]))
         return values
 
-    def _eigenvalues(self, settings: Settings, sharpness: float) -> Tensor:
+    def _eigenvalues(self, settings: Settings) -> Tensor:
         own = dict(zip(self._activations, settings, strict=True))
 
         def diagonal(index: int, move: Tensor) -> Tensor:
             shape, slack = own[index][:, None, :-1].exp(), own[index][:, None, -1:].exp()
-            top = _soft_top(torch.linalg.eigvalsh(_gram(move / shape.sqrt()[..., None])), sharpness)
-            return shape * top * (1 + _LEAST_SLACK + slack)
+            values: Tensor = torch.linalg.eigvalsh(_gram(move / shape.sqrt()[..., None]))
+            return shape * values.amax(dim=(1, 2), keepdim=True).clamp_min(1e-100) * (1 + _LEAST_SLACK + slack)
 
         return self._walk(self._slopes, diagonal)
 
     def _bound(self, settings: Settings) -> float:
         try:
-            bound = float(self._eigenvalues(settings, math.inf).max().sqrt()) * (1 + _ROUNDING * len(self._activations))
-        except torch.linalg.LinAlgError:
+            bound = float(self._eigenvalues(settings).max().sqrt()) * (1 + _ROUNDING * len(self._activations))
+        except RuntimeError:  # A factorization has failed.
             return math.inf
         return bound if bound >= 0 else math.inf
 
@@ -129,7 +124,7 @@ class Tuner:
         out_of = [self._lengths((self._links[i + 1, to] for to in self._feeds[i + 1]), -2) for i in self._activations]
 
         def settings(shapes: list[Tensor], slack: float) -> Settings:
-            return [torch.nn.functional.pad(shape.log(), (0, 1), value=math.log(slack)) for shape in shapes]
+            return [F.pad(shape.log(), (0, 1), value=math.log(slack)) for shape in shapes]
 
         yield settings([torch.ones_like(each) for each in into], 1.0)
         yield settings([a / b for a, b in zip(into, out_of, strict=True)], 1.0)
@@ -157,17 +152,9 @@ class Tuner:
                 break
 
             def loss(settings: Settings, sharpness: float = sharpness) -> Tensor:
-                return (
-                    _soft_top(self._eigenvalues(settings, INNER(sharpness)).flatten()[None, None], sharpness)
-                    .log()
-                    .sum()
-                )
+                return _log_norm(self._eigenvalues(settings), sharpness)
 
             share = (deadline - time.monotonic()) / (len(_SHARPNESS) - _SHARPNESS.index(sharpness))
             settings = descend(loss, settings, _STEPS, time.monotonic() + share)
             best = min(best, self._bound(settings))
         return best
-
-
-def INNER(s):
-    return math.inf

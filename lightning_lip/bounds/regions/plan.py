@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from lightning_lip.bounds.graph.graph import Graph
-from lightning_lip.bounds.graph.step import Step
+from lightning_lip.bounds.graph.step import Step, kinds
 from lightning_lip.bounds.regions.chains import Chains
 from lightning_lip.bounds.regions.curves.curve import Curve, is_elementwise
 from lightning_lip.bounds.regions.curves.slopes import proven_slopes
@@ -20,7 +20,7 @@ from lightning_lip.bounds.regions.powers import norm_shortcut
 from lightning_lip.bounds.regions.switches import is_local, is_switch, switch_constant
 from lightning_lip.bounds.regions.system import Port
 from lightning_lip.bounds.rules import RULES
-from lightning_lip.bounds.rules.activations import Slopes, with_slopes
+from lightning_lip.bounds.rules.activations import ACTIVATIONS, Slopes, with_slopes
 from lightning_lip.bounds.signal import Shortcut, combined
 
 _MAX_CURVE_LINKS, _MAX_CURVE_CONSTANTS = 16, 2**16
@@ -55,13 +55,8 @@ class _Plan:
         while chain and not _bends(chain[0]):
             del chain[0]
         steps = [step for link in chain for step in link.steps]
-        # Scaling before and after is left to the rules, as is one activation that has a rule.
-        if not (chain and _bends(chain[-1])) or (
-            len(steps) == 1
-            and end.name in RULES
-            and len(end.sources) == 1
-            and end.kind not in ("clamp", "clamp_min", "clamp_max")
-        ):
+        # Scaling before and after is left to the rules, and so is one activation that has a rule.
+        if not (chain and _bends(chain[-1])) or (len(steps) == 1 and end.name in kinds(ACTIVATIONS)):
             return None
         curve = Curve(chain[0].source, steps)
         if len(curve.members) > _MAX_CURVE_CONSTANTS or curve.members.isnan().any():

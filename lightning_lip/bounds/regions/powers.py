@@ -43,7 +43,7 @@ def _windows(step: Step, q: float, p: float) -> float | None:
         ends = zip(step.shape[-axes:], strides, sizes, step.sources[0].shape[-axes:], strict=True)
         is_whole = all((count - 1) * stride + size <= length for count, stride, size, length in ends)
     mean = terms ** -min(1 / p, 1 / q) if is_whole else 1.0
-    return math.pow(most_windows(arguments, step.shape[-axes:]), 1 / p) * mean  # type: ignore[no-any-return]
+    return math.pow(most_windows(arguments, step.shape[-axes:]), 1 / p) * mean
 
 
 def _factor(step: Step, q: float, p: float) -> float | None:
@@ -68,7 +68,7 @@ def _factor(step: Step, q: float, p: float) -> float | None:
 
 
 def _root(step: Step, q: float, p: float) -> Root | None:
-    if not (is_ours(step) and all(each.is_real for each in (step, *step.sources))):
+    if not (step.sources and is_ours(step) and all(each.is_real for each in (step, *step.sources))):
         return None
     first, last = step.sources[0], step.sources[-1]
     if step.kind == "pow" and isinstance(exponent := step.arguments["exponent"], (int, float)):
@@ -76,8 +76,9 @@ def _root(step: Step, q: float, p: float) -> Root | None:
         return [(first, 1.0)] if is_power else None
     if len(step.sources) == 1:
         factor = _factor(step, q, p)
-        inner = None if factor is None else _root(first, q, p)
-        return inner and factor is not None and [(source, each * factor) for source, each in inner] or None
+        if factor is None or not (inner := _root(first, q, p)):
+            return None
+        return [(source, each * factor) for source, each in inner]
     if step.kind == "mul" and first is last:
         return [(first, 1.0)] if q == 2 else None
     if step.kind == "mul":  # torch's own pooling multiplies by the sign.

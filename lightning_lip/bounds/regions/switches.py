@@ -104,11 +104,8 @@ class _Sides:
         signs, kind = self._signs(step, first - second, side), step.kind
         if step.name in _COMPARISONS:
             return getattr(torch, kind)(signs, 0).expand(len(first), *step.shape)  # type: ignore[no-any-return]
-        second = (
-            first * {"abs": -1, "leaky_relu": step.arguments.get("negative_slope")}[kind]
-            if kind in ("abs", "leaky_relu")
-            else second
-        )
+        if kind in ("abs", "leaky_relu"):
+            second = first * step.arguments.get("negative_slope", -1)
         is_least = kind in ("min", "amin", "minimum") or step.arguments.get("max") is not None
         return first.where(signs <= 0 if is_least else signs >= 0, second)
 

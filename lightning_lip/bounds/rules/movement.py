@@ -63,7 +63,7 @@ def each_axis_count(*names: str) -> str:
     return " ".join(name.format(axes) for name in names for axes in (1, 2, 3))
 
 
-RESHAPES = "view _unsafe_view squeeze unsqueeze alias detach clone _to_copy"
+RESHAPES = "view _unsafe_view squeeze unsqueeze clone _to_copy"
 REORDERINGS = "permute transpose t flip roll pixel_shuffle pixel_unshuffle channel_shuffle"
 PIECES = "split split_with_sizes unbind"
 PARTS = f"{PIECES} slice select diagonal tril triu"

@@ -14,7 +14,7 @@ from lightning_lip.bounds.regions.linearity import is_ours
 
 _LOGIC = kinds("logical_and logical_or logical_not bitwise_and bitwise_or bitwise_not")
 # Other operations mean something else on truth values: their sum is an "or".
-_GIVE_TRUTH = _LOGIC | kinds("gt ge lt le eq ne mul clone alias detach view")
+_GIVE_TRUTH = _LOGIC | kinds("gt ge lt le eq ne mul clone")
 _WAVES = kinds("sin cos")
 
 
@@ -28,8 +28,6 @@ def is_elementwise(step: Step) -> bool:
         return types == {torch.bool} and all(each.dtype == torch.bool for each in arguments.values())
     if step.kind in ("max", "min"):
         return "other" in arguments and step.is_real
-    if step.kind == "view":
-        return types == {step.dtype}
     is_smooth = not arguments.get("rounding_mode") and (step.kind != "softplus" or arguments["threshold"] >= 20)
     return is_smooth and (step.is_real or step.name in _GIVE_TRUTH)
 

@@ -46,7 +46,7 @@ def _comparison(name: str) -> Formula:
 
 
 _TABLE: dict[str, Formula] = {
-    "clone alias detach view _to_copy": lambda input, **_: input,
+    "clone _to_copy": lambda input, **_: input,
     "add": lambda input, other, alpha: input + other * alpha,
     "sub": lambda input, other, alpha: input - other * alpha,
     "rsub": lambda input, other, alpha: -input * alpha + other,

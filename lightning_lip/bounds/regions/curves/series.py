@@ -1,7 +1,7 @@
 """Enclosures that also hold on a tail t ≥ T: sums of terms I · e^(g·t) · t^k, with an interval I for each.
 
-Plain intervals fail there, since they make x · σ′(x) a product of ∞ and a small number. On a bounded cell there is
-only the constant term.
+Plain intervals fail there, since they make x times the sigmoid's slope a product of ∞ and a small number. On a bounded
+cell there is only the constant term.
 """
 
 import math
@@ -98,16 +98,23 @@ class Series:
             return None
         return slope.low, self.of(term for term in self.terms.items() if term[0] != LINEAR).span()
 
-    def rate(self) -> float:
-        """An a ≥ 0 such that its size is at least a·t in every cell."""
-        return min(float(abs(self.span(LINEAR)).low.min()), 1e6) if max(self.terms, default=CONSTANT) >= LINEAR else 0.0
+    def _escaping(self) -> tuple[Tensor, float]:
+        """The cells in which its size is at least a·t for some a > 0, and an a for them all."""
+        rates = abs(self.span(LINEAR)).low
+        return rates > 0, min(float(rates.where(rates > 0, math.inf).min()), 1e6)
+
+    def _is_on_a_tail(self) -> bool:
+        return max(self.terms, default=CONSTANT) >= LINEAR
 
     def exp(self) -> "Series":
         if (line := self.line()) and len(slopes := line[0].unique()) == 1:
             return self.of([((float(slopes), 0.0), line[1].through(torch.exp, is_positive=True))])
-        if (rate := self.rate()) and (self.span().high < 0).all():
-            return self.of([((-rate, 0.0), Interval.of(0.0, 1.0))])
-        return self.constant(self.span().through(torch.exp, is_positive=True))
+        plain = self.constant(self.span().through(torch.exp, is_positive=True))
+        if not self._is_on_a_tail():
+            return plain
+        escapes, rate = self._escaping()
+        falls = escapes & (self.span().high < 0)
+        return self.of([((-rate, 0.0), Interval.of(0.0, 1.0))]).either(plain, falls, ~falls)
 
     def log(self) -> "Series":
         (g, k), factor = self.factored()
@@ -119,8 +126,11 @@ class Series:
     ) -> tuple["Series", "Series"]:
         """A rising function and its even slope. It is within 2·e^(−|u|) of its limits, and so is the slope of 0."""
         span = self.span()
-        if rate := self.rate():
-            limit = Interval.of(function(span.low.sign() * math.inf))
-            gap = Interval.of(-2.0, 0.0).where(span.low > 0, Interval.of(0.0, 2.0))
-            return self.of([(CONSTANT, limit), ((-rate, 0.0), gap)]), self.of([((-rate, 0.0), Interval.of(0.0, 2.0))])
-        return self.constant(span.through(function)), self.constant(abs(span).through(slope, is_positive=True))
+        plain = self.constant(span.through(function)), self.constant(abs(span).through(slope, is_positive=True))
+        if not self._is_on_a_tail():
+            return plain
+        escapes, rate = self._escaping()
+        limit, decay = Interval.of(function(span.low.sign() * math.inf)), (-rate, 0.0)
+        gap = Interval.of(-2.0, 0.0).where(span.low > 0, Interval.of(0.0, 2.0))
+        far = self.of([(CONSTANT, limit), (decay, gap)]), self.of([(decay, Interval.of(0.0, 2.0))])
+        return far[0].either(plain[0], escapes, ~escapes), far[1].either(plain[1], escapes, ~escapes)

@@ -16,7 +16,7 @@ _MAX_CELLS, _MAX_PIECES, _MAX_ROUNDS = 2**16, 32, 48
 # A cell this narrow, relative to its place or to 1, is taken to hold one switch.
 _NARROWEST = 2.0**-40
 _TAIL_STARTS = [8.0**power for power in range(1, 11)]
-_COARSE_PHASES = 16
+_COARSE_PHASES, _FINE_PHASES = 16, 2**15
 # Relative to the steepest slope, for that end of the range and for the other.
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-5, 1e-3
 _ANY: Slopes = (-math.inf, math.inf)
@@ -116,7 +116,7 @@ def proven_slopes(curve: Curve) -> Slopes | None:
     """None unless the curve is continuous and its slope is bounded."""
     if len(curve.members) > _MAX_CELLS // 16 or (start := _tail_start(curve)) is None:
         return None
-    proven = _tails(curve, start, 4 * _MAX_CELLS // len(curve.members) if curve.has_waves else 1)
+    proven = _tails(curve, start, min(4 * _MAX_CELLS // len(curve.members), _FINE_PHASES) if curve.has_waves else 1)
     cells, seen = _first_cells(curve, start), proven if curve.has_waves else _ANY[::-1]
     for remaining in reversed(range(_MAX_ROUNDS)):
         slopes, seen = _slopes(_on(curve, cells), len(cells.low)), _hull(seen, _seen(curve, cells))
