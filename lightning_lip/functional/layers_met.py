@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_lip.functional.double_backward import check_batch_norm, module_of, prepare_layer
-from lightning_lip.functional.missing_derivatives import consumers_in_graph, place_of
+from lightning_lip.functional.missing_derivatives import nodes_behind, place_of
 from lightning_lip.functional.nesting import tensors_in
 from lightning_lip.internals.of_layers import buffer_table
 
@@ -80,7 +80,7 @@ def marking_places(names: dict[nn.Module, str]) -> Iterator[None]:
     places, marked = ["the network"], set[Any]()
 
     def mark(values: Any) -> None:
-        for node in consumers_in_graph([tensor.grad_fn for tensor in tensors_in(values)], stop=marked):
+        for node in nodes_behind([tensor.grad_fn for tensor in tensors_in(values)], stop=marked):
             place_of(node, default=places[-1])
             marked.add(node)
 

@@ -7,7 +7,7 @@ raises in a later backward pass with no hint of its place, or silently loses a p
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ _REFUSED = {
 }
 _DEAD_ENDS = ("torch::autograd::NotImplemented", "torch::autograd::Error")
 _IN_PLACE_ON_A_VIEW = "torch::autograd::CopySlices"
+# Sound too, but they serve the weights, and so are never seen to run.
+_BESIDE_THE_PATH = ("AccumulateGrad", "TBackward0")
 
 # The classes of node that were seen to have a second derivative, and so cost nothing from then on.
 _sound: set[type] = set()
@@ -55,17 +57,30 @@ class MissingDerivative(ValueError):
         return ValueError, self.args
 
 
-def consumers_in_graph(roots: Iterable[Node | None], stop: Container[Node]) -> dict[Node, list[Node]]:
-    """Each node that leads to the roots, with those that use its result. The search ends at the nodes of `stop`."""
-    consumers: dict[Node, list[Node]] = defaultdict(list, {root: [] for root in roots if root is not None})
-    queue = list(consumers)
+def nodes_behind(roots: Iterable[Node | None], stop: Container[Node] = ()) -> set[Node]:
+    """The roots, and each node that leads to them. The search ends at the nodes of `stop`."""
+    found = {None, *roots}
+    queue = [root for root in found if root is not None and root not in stop]
     for node in queue:
-        for source, _ in () if node in stop else node.next_functions:
-            if source is not None:
-                if source not in consumers:
+        for source, _ in node.next_functions:
+            if source not in found:
+                found.add(source)
+                if source is not None and source not in stop:
                     queue.append(source)
-                consumers[source].append(node)
-    return consumers
+    found.discard(None)
+    return cast(set[Node], found)
+
+
+def _nodes_after(starts: Iterable[Node], graph: Iterable[Node]) -> set[Node]:
+    consumers = defaultdict(list)
+    for node in graph:
+        for source, _ in node.next_functions:
+            consumers[source].append(node)
+    found, queue = set[Node](), list(starts)
+    for source in queue:
+        queue += (new := set(consumers[source]) - found)
+        found |= new
+    return found
 
 
 def _remedy(node: Node) -> str:
@@ -132,7 +147,7 @@ class _Watch:
         for result, (source, _index) in zip(results, node.next_functions, strict=True):
             if result is None or source not in self._path:
                 continue
-            made = consumers_in_graph([result.grad_fn], stop=self)
+            made = nodes_behind([result.grad_fn], stop=self)
             if dead_ends := [each for each in made if each not in self and each.name() in _DEAD_ENDS]:
                 if node.name() == _IN_PLACE_ON_A_VIEW and _is_hardsigmoids(dead_ends[0], result):
                     with suppress(CheckpointError):  # A checkpointed node cannot run twice.
@@ -154,14 +169,12 @@ class _Watch:
 @contextmanager
 def mended_or_refused(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[None]:
     """Within it, a gradient of the outputs for the inputs can be differentiated, or `MissingDerivative` is raised."""
+    graph = nodes_behind(tensor.grad_fn for tensor in outputs)
+    if all(kind in _sound or kind.__name__ in _BESIDE_THE_PATH for kind in set(map(type, graph))):
+        yield
+        return
     starts = {get_gradient_edge(tensor).node for tensor in inputs}
-    graph = consumers_in_graph([tensor.grad_fn for tensor in outputs], stop=())
-    between, queue = set[Node](), list(starts)
-    while queue:
-        for node in graph.get(queue.pop(), ()):
-            if node not in between:
-                between.add(node)
-                queue.append(node)
+    between = _nodes_after(starts, graph)
     path = between | starts
     with ExitStack() as hooks:
         for node in between:
