@@ -63,6 +63,38 @@ def benchmarks(session: nox.Session) -> None:
     session.run("python", "-m", "recipes.benchmarks", *session.posargs)
 
 
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site into site/. A broken link or anchor, or an argument that does not exist, fails it."""
+    session.install("--no-compile", "mkdocs>=1.6,<2", "mkdocstrings[python]", "ruff")
+    session.run("mkdocs", "build")
+
+
+EXTRAS = {
+    "plot": "import lightning_lip.reporting.plots",
+    "triton": "import lightning_lip; lightning_lip.SpectralNormalization(backend='triton')",
+    "transformers": "from lightning_lip import TransformersCallback",
+}
+
+
+@nox.session(reuse_venv=False)
+def extras(session: nox.Session) -> None:
+    """Outside the checkout, each feature names its extra while that is missing, and works once it is installed."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.install("--no-compile", TORCH, ".")
+    with session.chdir(session.create_tmp()):
+        for extra, program in EXTRAS.items():
+            requirement = f"lightning-lip[{extra}]"
+            # torch's CUDA build brings Triton along.
+            session.run("python", "-m", "pip", "uninstall", "--yes", "triton", silent=True)
+            if f"pip install '{requirement}'" not in session.run(
+                "python", "-c", program, silent=True, success_codes=[1]
+            ):
+                session.error(f"The error does not say how to install {requirement}.")
+            session.install("--no-compile", requirement)
+            session.run("python", "-c", program)
+
+
 @nox.session(reuse_venv=False)
 def package(session: nox.Session) -> None:
     """Run the README's first example outside the checkout, from a wheel and from a git URL. Needs git."""

@@ -5,7 +5,7 @@ The public interface is `__all__` here and in `lightning_lip.functional`, and `T
 
 from typing import TYPE_CHECKING
 
-from lightning_lip import functional
+from lightning_lip import functional, messages
 from lightning_lip.bounds.audit import audit
 from lightning_lip.bounds.certify import certify
 from lightning_lip.bounds.custom import register_rule
@@ -65,7 +65,5 @@ else:
         try:
             from lightning_lip.callbacks.hugging_face import TransformersCallback
         except ModuleNotFoundError as error:
-            raise ImportError(
-                "TransformersCallback needs the `transformers` extra: `pip install 'lightning-lip[transformers]'`."
-            ) from error
+            raise ImportError(messages.missing_extra("TransformersCallback", "transformers")) from error
         return TransformersCallback

@@ -1,8 +1,12 @@
-"""Warnings for the layers that import no Lightning."""
+"""Messages for the layers that import no Lightning."""
 
 import warnings
 
 import torch.distributed as dist
+
+
+def missing_extra(subject: str, extra: str) -> str:
+    return f"{subject} needs the `{extra}` extra: `pip install 'lightning-lip[{extra}]'`."
 
 
 def warn(message: str) -> None:

@@ -1,5 +1,6 @@
 """The manual's examples do what they say, in order within each page, and its links lead somewhere."""
 
+import inspect
 import math
 import re
 from pathlib import Path
@@ -13,12 +14,13 @@ import lightning_lip
 from tests.adapted import merged_sigmas, tuners
 from tests.bounds.helpers import jacobian_norm
 from tests.custom_layers import norms
-from tests.helpers import make_trainer, svd_sigma, svd_sigmas
+from tests.helpers import Regressor, make_loader, make_trainer, mlp, svd_sigma, svd_sigmas
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+# Each with what the page shows it to print, if anything.
 EXAMPLES = {
-    name: re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
+    name: re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", path.read_text(encoding="utf-8"), re.DOTALL)
     for name, path in PAGES.items()
 }
 
@@ -31,10 +33,22 @@ def is_equal(first, second):
     return all(map(torch.equal, first.parameters(), second.parameters()))
 
 
-def logs_in_a_fit(module_class, data, *names):
-    trainer = make_trainer(max_epochs=1)
-    trainer.fit(module_class(), data)
-    return all(trainer.callback_metrics[f"lipschitz/penalty/{name}"] >= 0 for name in names)
+def unconstrained_slope(model, data):
+    make_trainer(max_epochs=3).fit(model, data)
+    return jacobian_norm(model.net, torch.ones(1, 8), 2)
+
+
+def has_learned(gan):
+    return torch.dist(gan.generator.bias, torch.tensor([2.0, -1.0])) < 0.5
+
+
+def holds_in_a_fit_and_a_plain_loop(constraint):
+    fitted, plain = Regressor(), mlp()
+    make_trainer(constraint(0.5), max_epochs=1).fit(fitted, make_loader())
+    with constraint(0.5).attach(plain):
+        plain(torch.randn(4, 20)).sum().backward()
+        torch.optim.SGD(plain.parameters(), 10).step()
+    return all(0.4 < layer.weight.norm() < 0.5001 for net in (fitted.net, plain) for layer in net[::2])
 
 
 def has_bounds_round(report, model, inputs):
@@ -51,15 +65,21 @@ def top_direction(weight):
 # For each example of each page, what must be true of its variables afterwards.
 CLAIMS = {
     "README.md": [
-        lambda v: is_normalized(v.model) and f"{v.trainer.callback_metrics['lipschitz/upper_bound']:.4f}" == "1.0000",
+        lambda v: (
+            is_normalized(v.model)
+            and f"{v.trainer.callback_metrics['lipschitz/upper_bound']:.3f}" == "1.000"
+            and unconstrained_slope(v.Critic(), v.trainer.train_dataloader) > 100
+        ),
         lambda v: is_normalized(v.critic) and v.printed.count("lipschitz/sigma_max") == 2,
     ],
-    "api.md": [
-        lambda v: logs_in_a_fit(v.Classifier, v.data, "gradient", "spectral"),
-        lambda v: logs_in_a_fit(v.Critic, v.data, "gradient"),
-        lambda v: torch.isclose(v.for_the_critic, v.the_same) and v.gan.get_penalty("path_length").running_mean > 0,
+    "architecture.md": [lambda v: holds_in_a_fit_and_a_plain_loop(v.FrobeniusCap)],
+    "bounds.md": [
+        lambda v: has_bounds_round(v.report, v.model, v.images[:4]) and 0 <= v.certified <= 1,
+        lambda v: (
+            (v.conditional.upper_bound, v.nested.upper_bound)
+            == pytest.approx(((v.head.weight + v.classes.weight).norm(dim=1).max().item(), math.sqrt(2)))
+        ),
     ],
-    "bounds.md": [lambda v: has_bounds_round(v.report, v.model, v.images[:4]) and 0 <= v.certified <= 1],
     "certificates.md": [lambda v: is_normalized(v.model) and v.certified > 0.7],
     "extending.md": [
         lambda v: lightning_lip.audit(v.model, v.x).upper_bound == math.inf,
@@ -71,6 +91,11 @@ CLAIMS = {
             == pytest.approx([1.1 * svd_sigma(tuner.base_layer.weight) for tuner in tuners(v.model)], rel=0.01)
             and len(v.rows) == 10
         )
+    ],
+    "gan.md": [
+        lambda v: has_learned(v.gan) and v.trainer.callback_metrics["lipschitz/upper_bound"] < 1.001,
+        lambda v: has_learned(v.gan) and v.trainer.callback_metrics["lipschitz/penalty/r1"] > 0,
+        lambda v: torch.isclose(v.for_the_critic, v.the_same) and v.gan.get_penalty("path_length").running_mean > 0,
     ],
     "layers.md": [
         lambda v: abs(svd_sigma(v.layer.weight / 16) - 1) < 1e-3,
@@ -90,7 +115,28 @@ CLAIMS = {
         lambda v: v.penalty > 0.01 * sum(s**2 for s in svd_sigmas(v.critic).values()) and v.state["calls"] == 1,
     ],
     "migrating.md": [lambda v: torch.allclose(v.plain[0].weight, v.old[0].weight, atol=1e-6)],
+    "rl.md": [
+        lambda v: v.error < 0.05 and is_normalized(v.critic[:4]) and max(svd_sigmas(v.target[:4]).values()) < 1.005,
+        lambda v: is_normalized(v.target[:4], 0.005) and svd_sigma(v.target[4].weight) > 2,
+    ],
+    "tutorial.md": [
+        lambda v: math.prod(svd_sigmas(v.plain).values()) > 20,
+        lambda v: (
+            all(row[-1] > 2 * row[0] for row in v.monitor.history.sigmas.values()) and Path("growth.png").exists()
+        ),
+        lambda v: is_normalized(v.normalized),
+        lambda v: has_bounds_round(v.report, v.normalized, v.test_x[:4]),
+        lambda v: v.certified(v.plain) + 0.2 < v.certified(v.normalized),
+        lambda v: v.certified(v.normalized) < v.certified(v.orthogonal),
+    ],
 }
+NUMBER = r"(?<![\w.])\d+\.\d+"
+
+
+def reads_the_same(printed, shown):
+    """Another processor rounds otherwise, and so trains to slightly other figures."""
+    numbers = [[float(each) for each in re.findall(NUMBER, text)] for text in (printed, shown)]
+    return re.sub(NUMBER, "", printed) == re.sub(NUMBER, "", shown) and numbers[0] == pytest.approx(numbers[1], rel=0.1)
 
 
 @pytest.mark.parametrize("page", [name for name, examples in EXAMPLES.items() if examples])
@@ -98,9 +144,11 @@ def test_the_examples_do_what_the_page_says(page, capsys):
     wandb.teardown()  # W&B's service keeps the working directory in which it started.
     namespace = {"__name__": "example"}
     try:
-        for example, claim in zip(EXAMPLES[page], CLAIMS[page], strict=True):
+        for (example, shown), claim in zip(EXAMPLES[page], CLAIMS[page], strict=True):
             exec(compile(example, page, "exec"), namespace)
-            assert claim(SimpleNamespace(**namespace, printed=capsys.readouterr().out)), example
+            printed = capsys.readouterr().out
+            assert claim(SimpleNamespace(**namespace, printed=printed)), example
+            assert not shown or reads_the_same(printed, shown), printed
     finally:
         wandb.finish()
         wandb.teardown()
@@ -116,6 +164,17 @@ def test_the_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_names_all_that_is_public():
-    reference = PAGES["api.md"].read_text(encoding="utf-8")
-    assert [name for name in (*lightning_lip.__all__, *lightning_lip.functional.__all__) if name not in reference] == []
+PUBLIC = {
+    **{name: getattr(lightning_lip, name) for name in (*lightning_lip.__all__, "TransformersCallback")},
+    **{f"functional.{name}": getattr(lightning_lip.functional, name) for name in lightning_lip.functional.__all__},
+}
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "functional"])
+def test_each_public_name_is_promised_and_its_arguments_are_in_the_reference(name):
+    assert f"`{name.removeprefix('functional.')}`" in PAGES["api.md"].read_text(encoding="utf-8")
+    assert f"::: lightning_lip.{name}\n" in PAGES["reference.md"].read_text(encoding="utf-8")
+    described = re.findall(r"^    (\w+): ", inspect.getdoc(PUBLIC[name]), re.MULTILINE)
+    function = PUBLIC[name].__init__ if inspect.isclass(PUBLIC[name]) else PUBLIC[name]
+    given = [] if function is object.__init__ else inspect.signature(function).parameters
+    assert [each for each in given if each not in ("self", *described)] == []

@@ -3,8 +3,8 @@
 `split_factors`, `is_joining` and `uses_local_sgd` are pinned in `tests/distributed`, which has the ranks for them,
 and `wandb_key` in `tests/reporting`, which has the runs. `tests/weights/test_watching.py` pins `comptime`,
 `traced_call` and `DispatchMode`. `tests/devices` pins the precision settings and `without_cudnn_allow_tf32`.
-`tests/callbacks` pins `fabric_stand_in` and all of
-`of_transformers`, without which no schedule-free optimizer under Fabric and no resume would be right.
+`tests/bounds` pins `ControlFlow`. `tests/callbacks` pins `fabric_stand_in` and all of `of_transformers`, without which
+no schedule-free optimizer under Fabric and no resume would be right.
 """
 
 import copy
@@ -134,3 +134,25 @@ def test_the_module_within_a_compiled_one():
 def test_fabrics_callbacks():
     callbacks = [object()]
     assert of_lightning.fabric_callbacks(L.Fabric(devices=1, callbacks=callbacks)) == callbacks
+
+
+def test_below_autograd_an_operation_arrives_whole_and_its_kernel_gives_its_parts():
+    seen = []
+
+    class Mode(of_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append((func, list(of_torch.named_arguments(func, args, kwargs or {}))))
+            return func(*args, **(kwargs or {}))
+
+    x, aten = torch.ones(2, 2), torch.ops.aten
+    with of_torch.below_autograd(), Mode():
+        nn.functional.linear(x, x)
+        of_torch.composite_kernel(aten.linear.default)(x, x)
+    assert seen[0] == (aten.linear.default, ["input", "weight", "bias"])
+    assert aten.t.default in [func for func, _ in seen[1:]]
+    assert of_torch.composite_kernel(aten.mm.default) is None
+    assert [of_torch.out_of_place(each) for each in (aten.add_.Tensor, aten.add.out, aten.add.Tensor)] == [
+        aten.add,
+        aten.add,
+        None,
+    ]

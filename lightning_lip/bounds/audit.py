@@ -49,7 +49,7 @@ def audit(
             not change what it computes.
         progress: Show a progress bar if it takes more than a second.
 
-    Example:
+    Examples:
         >>> import torch
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Sigmoid())
         >>> _ = torch.nn.init.eye_(model[0].weight)

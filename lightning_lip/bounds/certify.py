@@ -48,7 +48,7 @@ def certify(
         tuning_seconds: As for `audit`.
         trust_reads: As for `audit`.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(2, 2, bias=False)
         >>> _ = torch.nn.init.eye_(model.weight)
         >>> predictions, radii = certify(model, torch.tensor([[3.0, 1.0]]), p=math.inf)

@@ -34,7 +34,7 @@ def register_rule(subject: type[nn.Module] | Any, rule: UserRule) -> RemovableHa
     Returns:
         A handle whose `remove()` takes the rule out again. It is also a context manager.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_lip import audit
         >>> class OntoBall(nn.Module):

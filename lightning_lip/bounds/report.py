@@ -54,6 +54,7 @@ class AuditReport:
         return sorted(loose, key=lambda layer: -(layer.looseness or 0))[:count]
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain values."""
         return asdict(self)
 
     def __repr__(self) -> str:

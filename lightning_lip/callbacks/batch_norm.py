@@ -19,7 +19,7 @@ class BatchNormCap(TargetedCallback):
         exclude: Dotted paths or globs to leave out.
         types: Only layers of these classes or their subclasses, as names or classes.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> trainer = Trainer(callbacks=[BatchNormCap(2.0, include="encoder")])
     """

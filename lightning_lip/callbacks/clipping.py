@@ -19,7 +19,7 @@ class WeightClipping(ConstraintCallback):
         types: Only layers of these classes or their subclasses, as names or classes.
         biases: Whether to clip the parameters that have "bias" in their name.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> trainer = Trainer(callbacks=[WeightClipping(0.01, include="critic")])
     """

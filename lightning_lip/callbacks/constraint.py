@@ -49,6 +49,7 @@ class AttachableConstraint(Component):
 
     @override
     def detach(self) -> None:
+        """Stop, and leave no hook behind. The state stays."""
         self._is_dismissed = True
         self._engine.detach()
 
@@ -104,8 +105,10 @@ class AttachableConstraint(Component):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint holds of it."""
         return self._engine.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It may come before or after the model's, and before or after `attach`."""
         self._engine.load_state_dict(state_dict)

@@ -40,7 +40,11 @@ class LipschitzMonitor(AttachableMonitor):
             LightningModule.
         example_input: A tensor or a shape, with the batch on axis 0, or a list or dict of those. With it, `audit`
             runs at each epoch's end.
-        args: As for `audit`, and so are `kwargs`, `output`, `tuning_seconds` and `trust_reads`.
+        args: As for `audit`.
+        kwargs: As for `audit`.
+        output: As for `audit`.
+        tuning_seconds: As for `audit`.
+        trust_reads: As for `audit`.
         prefix: The start of each key.
         alert_above: A σ₁ past which to warn, and to send a W&B alert.
         alert_growth: The same for a multiple of each weight's first reading, which then follows the first batch.
@@ -49,7 +53,7 @@ class LipschitzMonitor(AttachableMonitor):
             In other loops it counts readings, and there are no panels.
         max_curves: The most weights that get curves of their own. Past it they are evenly spaced.
 
-    Example:
+    Examples:
         >>> monitor = LipschitzMonitor(include="critic", module="critic", example_input=(1, 64), alert_above=1.1)
         >>> trainer = Trainer(callbacks=[monitor])
     """

@@ -23,7 +23,7 @@ class OperatorNormCap(TargetedCallback):
         types: Only layers of these classes or their subclasses, as names or classes.
         blocks: By pattern, the number of separate matrices that a weight's outputs make, such as 3 for Q, K and V.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> trainer = Trainer(callbacks=[OperatorNormCap(p="inf")])
     """

@@ -49,7 +49,7 @@ class SpectralNormalization(ConstraintCallback):
         backend: `"triton"` takes a step on a GPU in nine launches, and leaves to torch the weights that it does not
             cover. It needs the `triton` extra. `"auto"` is `"torch"` for now.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> trainer = Trainer(callbacks=[SpectralNormalization(include="critic")])
         >>> fine_tuner = Trainer(callbacks=[SpectralNormalization(1.1, mode="cap", relative=True)])

@@ -136,6 +136,7 @@ class AttachableMonitor(Component):
 
     @override
     def detach(self) -> None:
+        """Stop reading, and leave no hook behind. The history stays."""
         listener, self._listener = self._listener, None
         if listener:
             listener.close()

@@ -103,7 +103,7 @@ def gradient_penalty(
         fn: The network, called as `fn(points, *args, **kwargs)`. All the tensors that it returns count as one vector.
         real: Samples along axis 0. A tuple, list or dict of tensors is passed as one argument, and its
             floating-point tensors count as one vector.
-        fake: Generated samples. Interpolation needs them nested and shaped as `real` is.
+        fake: Generated samples. Interpolation needs them nested and shaped as `real` is, with equal labels.
         form: `"two_sided"`, (g − target)²; `"one_sided"`, max(0, g − target); `"one_sided_squared"`;
             or `"zero_centered"`, g².
         target: The norm that the penalty pulls towards.
@@ -112,11 +112,13 @@ def gradient_penalty(
         reduce: Where a sample has several outputs, `"jacobian"` makes g σ₁ of its Jacobian, and `"frobenius"` that
             matrix's Frobenius norm. Both are estimates past 32 outputs. `"sum"` and `"mean"` reduce the outputs first,
             as patch critics do. By default `"jacobian"`, with a warning if the outputs look like a critic's scores.
+            The first two take a backward pass for each of up to 32 outputs. Past that, σ₁ is approached from below, and
+            the Frobenius norm's square is estimated without bias from one pass.
         output: The position or key of the one part of the network's result that counts.
         args: Further inputs, such as class labels. They are not interpolated.
         kwargs: The same, by name.
 
-    Example:
+    Examples:
         >>> gradient_penalty(lambda x: 3 * x[:, 0], torch.randn(8, 2), torch.randn(8, 2)).item()
         4.0
     """
@@ -142,9 +144,12 @@ def gradient_penalty_from(
         outputs: What the network returned, with the samples along axis 0.
         inputs: What it was given, after `requires_grad_()`. Both may be nested. Gradients also reach
             whatever made the inputs, so detach generated samples first.
-        form: As for `gradient_penalty`, and so are `target`, `reduce` and `output`.
+        form: As for `gradient_penalty`.
+        target: As for `gradient_penalty`.
+        reduce: As for `gradient_penalty`.
+        output: As for `gradient_penalty`.
 
-    Example:
+    Examples:
         >>> real = torch.randn(8, 2).requires_grad_()
         >>> scores = 3 * real[:, 0]
         >>> gradient_penalty_from(scores, real, form="zero_centered").item()

@@ -57,7 +57,7 @@ def operator_norm(matrix: Tensor, p: float = 2, q: float | None = None) -> Tenso
         p: The norm of the input, from 1 to `math.inf`.
         q: The norm of the output. By default, p.
 
-    Example:
+    Examples:
         >>> matrix = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
         >>> [round(operator_norm(matrix, *norms).item(), 4) for norms in ([1], [math.inf], [2, math.inf])]
         [6.0, 7.0, 5.0]

@@ -76,7 +76,7 @@ def spectral_norm(weight: Tensor, *, exact: bool = False) -> Tensor:
         weight: A matrix, or a kernel, which is flattened to one row for each entry of axis 0.
         exact: Compute σ₁ directly.
 
-    Example:
+    Examples:
         >>> import torch
         >>> round(spectral_norm(torch.tensor([[3.0, 0.0], [0.0, -4.0]])).item(), 4)
         4.0
@@ -97,7 +97,11 @@ def spectral_norm(weight: Tensor, *, exact: bool = False) -> Tensor:
 def spectral_penalty(weights: Iterable[Tensor], *, exact: bool = False) -> Tensor:
     """Σ σ₁(W)² over the weights (Yoshida and Miyato, 2017), each σ₁ from `spectral_norm`.
 
-    Example:
+    Args:
+        weights: Matrices or kernels.
+        exact: As for `spectral_norm`.
+
+    Examples:
         >>> import torch
         >>> round(spectral_penalty([2 * torch.eye(3), torch.ones(1, 9)]).item(), 4)
         13.0

@@ -27,7 +27,7 @@ class CertifiedAccuracy(ScalarMetric):
         p: The norm of the perturbation: 1, 2 or `math.inf`.
         kwargs: The options of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> logits = torch.tensor([[3.0, 0.0], [1.0, 0.0]])
         >>> CertifiedAccuracy(radius=0.5)(logits, torch.tensor([0, 0]), lipschitz=2.0).item()
         0.5
@@ -53,6 +53,13 @@ class CertifiedAccuracy(ScalarMetric):
 
     @override
     def update(self, logits: Tensor, target: Tensor, lipschitz: float | Tensor | AuditReport) -> None:
+        """Count a batch.
+
+        Args:
+            logits: (samples, classes).
+            target: The true classes.
+            lipschitz: An `AuditReport`, whose `p` must match, or a true upper bound in that norm.
+        """
         if isinstance(lipschitz, AuditReport):
             if lipschitz.p != self.p:
                 raise ValueError(

@@ -29,7 +29,7 @@ class EmpiricalLipschitz(ScalarMetric):
     Args:
         kwargs: The options of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> EmpiricalLipschitz()(torch.sigmoid, torch.tensor([[0.0], [3.0]])).item()
         0.25
     """

@@ -45,7 +45,7 @@ class LayerSpectralNorm(Metric):
         n_vectors: Vectors followed for each weight.
         kwargs: The options of `torchmetrics.Metric`, such as `process_group`.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(4, 4))
         >>> _ = nn.init.constant_(model[0].weight, 0.5)
         >>> {name: round(sigma.item(), 4) for name, sigma in LayerSpectralNorm()(model).items()}
@@ -92,6 +92,12 @@ class LayerSpectralNorm(Metric):
     @never_compiled
     @torch.no_grad()
     def update(self, module: nn.Module, inputs: Tensor | None = None) -> None:
+        """Iterate on the module's weights. `compute` then gives `{weight name: σ₁}`.
+
+        Args:
+            module: The model.
+            inputs: A batch to run it on, which shows what unknown layers and convolutions do.
+        """
         if not isinstance(module, nn.Module):
             raise ValueError(f"`update` takes the model, an `nn.Module`, but got {type(module).__name__}.")
         tracker = self._tracker

@@ -16,7 +16,7 @@ class GroupSort(nn.Module):
         group_size: The size of a group. It must divide the size of the axis.
         dim: The axis of the features or channels.
 
-    Example:
+    Examples:
         >>> GroupSort()(torch.tensor([[2.0, 1.0, 3.0, 4.0]]))
         tensor([[1., 2., 3., 4.]])
     """

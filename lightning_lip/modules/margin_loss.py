@@ -21,7 +21,7 @@ class MarginLoss(nn.Module):
         margin: The lead that the true class should have.
         temperature: A higher one favours accuracy, and a lower one large radii.
 
-    Example:
+    Examples:
         >>> loss = MarginLoss(margin=1.0, temperature=4.0)
         >>> round(loss(torch.tensor([[1.0, 0.0]]), torch.tensor([0])).item(), 4)
         0.6931

@@ -34,7 +34,7 @@ class GradientPenalty(NetworkPenalty):
             with no new batch or optimizer step between them are one step. Elsewhere each call is one.
         name: Its name in `only` and in logs. By default `"gradient"`, or `"gradient_<at>"` given `at`.
 
-    Example:
+    Examples:
         >>> r1 = GradientPenalty(5.0, module="critic", form="zero_centered", at="real", every_n_steps=16)
         >>> r1.name
         'gradient_real'

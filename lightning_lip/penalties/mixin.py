@@ -29,7 +29,7 @@ class LipschitzMixin:
     optimization, add `lipschitz_penalty(...)` to the loss that should take them. The mixin has no
     `__init__`, and none of your hooks needs to call `super()` for it.
 
-    Example:
+    Examples:
         >>> from lightning_lip import GradientPenalty
         >>> class Doubler(LipschitzMixin, LightningModule):
         ...     def forward(self, x):

@@ -49,7 +49,7 @@ class PathLengthPenalty(NetworkPenalty):
         output: The position or key of the one part of the network's result that counts.
         name: Its name in `only` and in logs. By default `"path_length"`.
 
-    Example:
+    Examples:
         >>> PathLengthPenalty(module="generator.synthesis", every_n_steps=4).running_mean
         0.0
     """

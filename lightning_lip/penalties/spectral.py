@@ -48,7 +48,7 @@ class SpectralPenalty(Penalty):
         exact: Compute σ₁ directly at each call.
         name: Its name in `only` and in logs. By default `"spectral"`.
 
-    Example:
+    Examples:
         >>> penalty = SpectralPenalty(0.01, include="encoder")
         >>> penalty.weight = 0.02
     """

@@ -104,7 +104,7 @@ class Auditor:
             if inspect.ismethod(method := attrgetter(self._module or "")(root)):
                 return method
         raise ValueError(
-            f"LipschitzMonitor's `module` {self._module!r} is no submodule or method of {type(root).__name__}. "
+            f"LipschitzMonitor's `module` {self._module!r} is no submodule of {type(root).__name__}. "
             f"Choose among {submodule_listing(root)}."
         )
 

@@ -74,7 +74,7 @@ class Dashboard:
             except Exception as error:  # No picture is worth a training run.
                 if name not in self._failed:
                     self._failed.add(name)
-                    advice = " Pictures need the `plot` extra." if isinstance(error, ImportError) else ""
+                    advice = f" {messages.missing_extra('A picture', 'plot')}" if isinstance(error, ImportError) else ""
                     messages.warn(f"LipschitzMonitor could not log the {name}, and goes on: {error!r}.{advice}")
 
     def per_layer(self, reading: Reading, names: Iterable[str]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The monitor's pictures as plain matplotlib figures. They need the `plot` extra.
 
-Example:
+Examples:
     >>> figure = singular_values(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)))
     >>> [axes.get_title() for axes in figure.axes]
     ['0.weight', '1.weight']
@@ -12,11 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import LogNorm, Normalize
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from lightning_lip import messages
 from lightning_lip.functional.spectral import Estimator
 from lightning_lip.reporting import distributions
 from lightning_lip.reporting.history import History, spread_out, worst
@@ -24,6 +22,13 @@ from lightning_lip.spectrum.ranks import Ranks
 from lightning_lip.spectrum.tracker import Tracker
 from lightning_lip.weights.selection import Patterns, Selection
 from lightning_lip.weights.weight import Weight
+
+try:
+    from matplotlib import colormaps
+    from matplotlib.colors import LogNorm, Normalize
+    from matplotlib.figure import Figure
+except ModuleNotFoundError as error:
+    raise ImportError(messages.missing_extra("`reporting.plots`", "plot")) from error
 
 __all__ = ["bounds", "heat_map", "histograms", "singular_values", "weights"]
 

@@ -122,7 +122,7 @@ def register_layer(cls: type[nn.Module], describe: Describe) -> None:
         describe: Takes a layer, and returns a `WeightMap` for each of its own parameters that is a linear map, and
             None for each that is to be left out, by attribute name.
 
-    Example:
+    Examples:
         >>> class Ensemble(nn.Module):
         ...     def forward(self, x):
         ...         return x @ self.weight * 0.1  # (members, inputs, outputs)

@@ -67,7 +67,10 @@ def main() -> None:
             unpack(options.against, Path(scratch))
         options.others = {options.against: earlier_default()} if options.against else {}
         for name in options.tables or TABLES:
-            print_table(name, TABLES[name](options))
+            try:
+                print_table(name, TABLES[name](options))
+            except ModuleNotFoundError as error:
+                parser.error(f"{error}. This table needs the `benchmarks` extra: `pip install '.[recipes,benchmarks]'`")
 
 
 if __name__ == "__main__":

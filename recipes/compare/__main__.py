@@ -5,7 +5,7 @@ import logging
 import warnings
 from pathlib import Path
 
-from recipes.compare import studies, toys
+from recipes.compare import dashboard, studies, toys
 from recipes.compare.runs import Options
 from recipes.tables import print_table
 
@@ -15,6 +15,7 @@ STUDIES = {
     "wasserstein": studies.wasserstein,
     "sngan": studies.sngan,
     "classifier": studies.classifier,
+    "dashboard": dashboard.panels,
 }
 
 

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lightning_lip import arguments
+from lightning_lip import arguments, messages
 from lightning_lip.spectrum.backends.general import Backend, Batches
 from lightning_lip.spectrum.backends.host import HostBackend
 from lightning_lip.spectrum.edit_watch import EditWatch
@@ -18,7 +18,7 @@ _ALONE = Ranks()
 def checked_backend(value: Any) -> str:
     backend = arguments.one_of("backend", value, ("auto", "torch", "triton"))
     if backend == "triton" and importlib.util.find_spec("triton") is None:
-        raise ImportError("backend='triton' needs the `triton` extra: `pip install 'lightning-lip[triton]'`.")
+        raise ImportError(messages.missing_extra("backend='triton'", "triton"))
     return backend
 
 

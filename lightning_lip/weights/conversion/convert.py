@@ -101,7 +101,7 @@ def convert_spectral_norm_state_dict(
     Raises:
         ValueError: If the result would not give the saved model's outputs, or if there is nothing to convert.
 
-    Example:
+    Examples:
         >>> old, plain = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).eval(), nn.Linear(3, 2)
         >>> plain.load_state_dict(convert_spectral_norm_state_dict(old.state_dict(), plain))
         <All keys matched successfully>

@@ -1,0 +1,34 @@
+site_name: lightning_lip
+strict: true
+hooks: [docs/hooks.py]
+exclude_docs: hooks.py
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+theme: readthedocs
+markdown_extensions:
+  - pymdownx.highlight: {use_pygments: false}
+  - pymdownx.superfences
+  # The anchors that GitHub makes, so that one link works in both.
+  - toc: {slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            members: false
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_bases: false
+            show_source: false
+            docstring_section_style: list
+nav:
+  - index.md
+  - Tutorial: tutorial.md
+  - Guides: [gan.md, certificates.md, fine-tuning.md, rl.md, loops.md]
+  - Look up: [reference.md, api.md, layers.md, logging.md, bounds.md, gpu.md, distributed.md, migrating.md, limits.md]
+  - Evidence: [recipes.md, performance.md, mathematics.md]
+  - Extend: [extending.md, architecture.md]
