@@ -94,7 +94,7 @@ class Examination:
         return (small, None) if stands_for(small, large) else (whole, len(inputs))
 
     def _cross_check(self, graph: Graph, inputs: Tensor) -> None:
-        graph.check_against_model(jittered(inputs))
+        graph.check_against_model(jittered(inputs), with_gradients=len(inputs) == 1)
         if not self.trust_reads:  # A user who vouches for a branch may mean only inputs like the example.
             noise = seeded_normal(*inputs.shape, dtype=inputs.dtype, device=inputs.device)
             graph.check_against_model(noise * (_FAR * float(size_of(inputs))))
@@ -111,7 +111,7 @@ class Examination:
     def _settled(self, graph: Graph, witness: Witness, upper: float) -> tuple[float, float, dict[str, str]]:
         """The lower bound has passed the upper. Either a rule is wrong, or the model's rounding has raised a slope."""
         first, second = witness.around(graph.input.shape[0])
-        graph.check_against_model(first)
+        graph.check_against_model(first, with_gradients=True)
         if (secant := graph.secant(first, second, self.p)) <= upper * (1 + _SECANT_ROUNDING):
             return min(secant, upper), upper, {}
         why = (

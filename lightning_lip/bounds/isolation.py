@@ -13,7 +13,7 @@ from lightning_lip.bounds.network import Network, refuse_lazy_layers
 from lightning_lip.functional.double_backward import twice_differentiable
 from lightning_lip.functional.precision import float32_products, without_autocast
 from lightning_lip.internals.of_torch import without_cudnn_allow_tf32
-from lightning_lip.weights.marks import replace_until, restore_later
+from lightning_lip.weights.marks import replace_until, restore_later, silence_logs
 from lightning_lip.weights.observers import observed_by
 from lightning_lip.weights.weight import in_eval_mode
 
@@ -28,6 +28,7 @@ def _on_copies(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in model.modules():
             restore_later(layer, undo)
+            silence_logs(layer)
             parameters = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
             for name, tensor in {**parameters, **dict(layer.named_buffers(recurse=False))}.items():
                 if tensor not in copies:

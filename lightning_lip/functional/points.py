@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_lip.functional.nesting import Nest, described, tensors_in
+from lightning_lip.functional.nesting import Nest, described
 
 PLACES = ("interpolates", "real", "fake", "perturbed")
 
@@ -25,13 +25,7 @@ def _checked_samples(name: str, samples: Any, at: str) -> Nest:
         )
     if isinstance(samples, Tensor) and (samples.ndim == 0 or samples.numel() == 0):
         raise ValueError(f"`{name}` must hold samples along axis 0, but has shape {tuple(samples.shape)}.")
-    nest = Nest(name, samples)
-    if hidden := [leaf for leaf in nest.fixed if any(tensor.is_floating_point() for tensor in tensors_in(leaf))]:
-        raise ValueError(
-            f"`{name}` holds a {type(hidden[0]).__name__}, whose tensors cannot be varied. Put them in a tuple, list "
-            "or dict, or pass it through `args` to hold it fixed."
-        )
-    return nest
+    return Nest(name, samples)
 
 
 def _ordered_like(real: Any, fake: Any) -> Any:

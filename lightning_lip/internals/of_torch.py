@@ -137,6 +137,28 @@ def out_of_place(operation: Any) -> Callable[..., Any] | None:
     return getattr(getattr(torch.ops, operation.namespace), name.removesuffix("_"), None)
 
 
+@contextmanager
+def converting_checks(convert: Callable[[Any], bool]) -> Iterator[None]:
+    """Have `torch._check` and its kin, which raise or do nothing, take their condition through this."""
+    names, check = vars(torch), torch._check_with
+    names["_check_with"] = lambda error, condition, *rest: check(error, convert(condition), *rest)
+    try:
+        yield
+    finally:
+        names["_check_with"] = check
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Without its warnings of operations that it has to loop over, which C++ prints itself."""
+    switch = getattr(torch._C._functorch, "_set_vmap_fallback_warning_enabled")  # noqa: B009
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
 def forward_hooks(layer: nn.Module) -> dict[int, Any]:
     return layer._forward_hooks
 

@@ -46,6 +46,12 @@ def replace_until(undo: ExitStack, layer: nn.Module, name: str, tensor: Tensor) 
     setattr(layer, name, tensor)
 
 
+def silence_logs(layer: nn.Module) -> None:
+    """Of a LightningModule, until what `restore_later` has noted is put back."""
+    if hasattr(type(layer), "log_dict"):
+        vars(layer).update(dict.fromkeys(("log", "log_dict"), lambda *_, **__: None))
+
+
 def plain_tensors(layer: nn.Module) -> dict[str, Tensor]:
     own = {name: value for name, value in vars(layer).items() if torch.is_tensor(value)}
     return {**own, **dict(layer.named_buffers(recurse=False))}
@@ -86,8 +92,7 @@ def _set_aside(layer: nn.Module, undo: ExitStack) -> None:
         replace_until(undo, layer, name, tensor.detach().clone())
     own = vars(layer)
     own.update({name: copy.deepcopy(value) for name, value in own.items() if isinstance(value, _GENERATORS)})
-    if hasattr(type(layer), "log_dict"):  # A LightningModule.
-        own.update(dict.fromkeys(("log", "log_dict"), lambda *_, **__: None))
+    silence_logs(layer)
 
 
 @contextmanager

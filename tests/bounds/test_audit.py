@@ -74,8 +74,8 @@ def test_compiled_half_precision_and_several_outputs():
     assert audit(torch.compile(model, backend="aot_eager"), x).to_dict() == plain.to_dict()
     narrow = audit(copy.deepcopy(model).bfloat16(), x)
     assert (narrow.lower_bound, narrow.upper_bound) == pytest.approx((plain.lower_bound, plain.upper_bound), rel=0.15)
-    twice = audit(Function(lambda x, net: {"a": net(x), "b": (net(x), None)}, model), x, tuning_seconds=0)
-    assert twice.upper_bound == pytest.approx(math.sqrt(2) * audit(model, x, tuning_seconds=0).upper_bound)
+    twice = audit(Function(lambda x, net: {"a": net(x), "b": (net(x), None)}, model[0]), x)
+    assert twice.upper_bound == pytest.approx(math.sqrt(2) * svd_sigma(model[0].weight))
     assert_same_weights(model, mlp())
 
 

@@ -1,10 +1,10 @@
 """The recorded pass: what can steer a model behind its back, writes to memory, batches, and modules with rules."""
 
-import copy
 import json
 import logging
 import math
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,6 +66,7 @@ STEERED = {
     "torch.equal": lambda x: x if torch.equal(x, x.clamp(-500, 500)) else 30 * x,
     "[x, 30": lambda x: [x, 30 * x][(x.max() > 500).long()],
     "torch.full(": lambda x: x + torch.full(x.shape, (x[0, 0] - 500).relu().detach()),
+    "numel": lambda x: x * (1 + x[x > 500].numel()),
     "pickle": lambda x: x + pickle.loads(pickle.dumps((x.max() - 500).relu().item())),
 }
 
@@ -84,6 +85,28 @@ def test_torch_cond_is_named():
         assert upper_bound(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), X) == math.inf
 
 
+def through_statistics(x):
+    mean = torch.zeros(7)
+    F.batch_norm(torch.cat([x, x]).detach(), mean, torch.ones(7), training=True, momentum=1.0)
+    return x + 30 * (mean - 500).relu()
+
+
+@pytest.mark.filterwarnings("ignore:There is no upper bound")
+@pytest.mark.parametrize(
+    "function",
+    [
+        through_statistics,
+        lambda x: x * (1 + torch.ones(1).expand_as(x[x > 500]).sum()),
+        lambda x: x * torch.tensor_split(torch.ones(9), (x[0, :1] > 500).long() + 1)[0].sum(),
+        lambda x: x + (x - 500).relu().to_sparse().to_dense(),
+        lambda x: x * 30 if torch.is_grad_enabled() else x,
+        lambda x: x * 30 if x.requires_grad else x,
+    ],
+)
+def test_so_do_values_that_come_back_by_a_side_door(function):
+    assert upper_bound(function, X) == math.inf
+
+
 def test_a_user_can_vouch_for_reads():
     def checked(x):
         assert x.isfinite().all()
@@ -100,7 +123,7 @@ def test_vouching_does_not_hide_what_the_outputs_show():
 
 
 def test_reads_for_logs_keep_the_bound(caplog):
-    kept, peak = [], [0.0]
+    kept, peak, meter = [], [0.0], SimpleNamespace(total=0.0)
 
     def logged(x):
         mean = x.mean().item()
@@ -108,11 +131,14 @@ def test_reads_for_logs_keep_the_bound(caplog):
         kept.append((mean, round(mean * 100, 1), x.tolist(), x[x > 0].mean().item(), torch.tensor(mean), x.data.sum()))
         logging.getLogger().warning("%.3f %d %s", mean, x.argmax().item(), f"{mean:.3f} {x.max():.1f} {x}")
         assert isinstance(mean, float)
+        torch._check(x.isfinite().all().item())
+        unused = x[x > 0].numel(), x.nonzero().shape[0], F.one_hot(x.argmax(1), 7), x.detach().to_sparse().to_dense()
+        meter.total += mean + unused[0]
         return 2 * x
 
     assert upper_bound(logged, X) == pytest.approx(2)
     assert len(caplog.messages) == len(kept)
-    assert json.dumps([float(row[0]) for row in copy.deepcopy([row[:1] for row in kept])])
+    assert json.loads(json.dumps([meter.total, peak, [row[:4] for row in kept]]))[1] == pytest.approx(peak)
     assert max.__module__ == "builtins"
 
 
@@ -127,6 +153,12 @@ def test_reads_of_weights_and_buffers_steer_nothing():
 def test_torchscript_has_a_graph():
     model = nn.Sequential(nn.Linear(7, 4), nn.Tanh())
     assert upper_bound(torch.jit.script(model), X) == pytest.approx(upper_bound(model, X))
+    layer = nn.Conv1d(1, 2, 3)
+    assert upper_bound(torch.jit.trace(layer, X[None]), X[None]) == pytest.approx(jacobian_norm(layer, X[None], 2))
+
+
+def test_so_has_a_model_that_uses_vmap():
+    assert upper_bound(torch.vmap(lambda x: 3 * x.tanh()), X) == pytest.approx(3)
 
 
 def into_a_buffer(x):
@@ -182,11 +214,19 @@ def test_a_bound_is_for_the_batch_that_was_given(function, truth):
     assert "for a batch of 64" in str(report)
 
 
+def test_broadcasting_can_mix_samples_where_the_batch_is_as_long_as_a_row():
+    x = torch.randn(4, 4)
+    report = audit(lambda x: x - x.mean(1), x, steps=1)
+    assert (report.upper_bound, report.batch_size) == (pytest.approx(secants(lambda x: x - x.mean(1), x, 1)[2]), 4)
+
+
 @pytest.mark.parametrize("count", [1, 2, 64])
 def test_the_report_says_whether_the_batch_matters(count):
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(8, 2))
     x = torch.randn(count, 2, 6)
-    assert audit(Function(lambda x, net: net(x.mT.contiguous().mT), model), x, steps=1).batch_size is None
+    assert (
+        audit(Function(lambda x, net: net(torch.max(x, -x).mT.contiguous().mT), model), x, steps=1).batch_size is None
+    )
     assert audit(lambda x: x * len(x), x, steps=1).batch_size == count
 
 

@@ -108,3 +108,18 @@ def test_auditing_during_a_fit_does_not_change_a_layer_that_overrides_train():
     plain = fit()
     assert plain.net.up.any()
     assert_same_weights(fit(LipschitzMonitor(example_input=(1, 20))), plain)
+
+
+def test_what_a_forward_pass_logs_during_an_audit_is_dropped():
+    class Logging(Regressor):
+        def forward(self, x):
+            self.log("size", float(len(x)))
+            return self.net(x)
+
+        def training_step(self, batch):
+            return self(batch[0]).mean()
+
+    model, trainer = Logging(), make_trainer(LipschitzMonitor(example_input=(1, 20)), max_epochs=1)
+    trainer.fit(model, make_loader())
+    assert audit(model, torch.zeros(1, 20), steps=1).upper_bound < math.inf
+    assert trainer.callback_metrics["size"] > 2

@@ -138,6 +138,17 @@ def test_their_neighbours_get_no_less_than_the_truth(function, p):
     assert steepest_seen(model, (4, 3), p, [1] * 4) <= upper_bound(model, torch.randn(1, 4, 3), p=p) < 2.01
 
 
+def test_16_bits_do_not_excuse_a_jump():
+    x = torch.randn(1, 3).bfloat16()
+    assert upper_bound(lambda x: torch.where(x > 0, x + 100, x + 98), x) == math.inf
+    assert upper_bound(lambda x: torch.where(x[:, :1] > 0, x[:, 1:], 1.05 * x[:, 1:]), x) == math.inf
+
+
+def test_probing_is_silent(capfd):
+    assert upper_bound(by_writes, torch.randn(1, 4, 3)) == pytest.approx(1)
+    assert not capfd.readouterr().err
+
+
 def test_a_householder_activation_is_one_only_if_its_pieces_meet():
     x = torch.randn(1, 4, 3)
     assert upper_bound(householder, x) == pytest.approx(1)
@@ -182,6 +193,8 @@ BY_HAND = {
     "a tail that grows slowly": (lambda x: x.tanh() + 1e-30 * x * x, math.inf),
     "a growing wave": (lambda x: 1e-9 * x * x.sin(), math.inf),
     "a tiny jump": (lambda x: torch.where(x > 70, x + 1e-3, x), math.inf),
+    "a jump beside a large value": (lambda x: torch.where(x > 0, 1000.0004, 1000.0), math.inf),
+    "two jumps close together": (lambda x: x + ((x > 1e-14) & (x < 1e-13)), math.inf),
     "a hole": (lambda x: (x + 1) * (x > 0) + (x + 1) * (x < 0), math.inf),
     "a cusp": (lambda x: (x - 77).abs().sqrt().tanh(), math.inf),
     "a jump by division": (lambda x: (1 / (x - 77)).atan(), math.inf),
@@ -193,6 +206,11 @@ def test_an_activation_by_hand_has_the_constant_of_the_function_that_it_is(funct
     report = audit(function, torch.randn(2, 3), steps=1)
     assert truth <= report.upper_bound <= truth * (1 + 1e-3)
     assert bool(report.unbounded) == (truth == math.inf)
+
+
+def test_so_has_one_with_thousands_of_parameters():
+    rates = torch.linspace(0, 3, 2500)
+    assert 1.0998 < upper_bound(lambda x: x * (rates * x).sigmoid(), torch.randn(1, 2500)) < 1.11
 
 
 def test_it_counts_as_an_activation_in_a_stack_and_hides_its_unbounded_parts():

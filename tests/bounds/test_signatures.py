@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from functools import partial
 
 import pytest
@@ -107,6 +107,7 @@ def test_certify_picks_the_logits_of_a_function():
         (lambda c: audit(c, X, args=LABELS), "`args` must be a tuple"),
         (lambda c: audit(c, X, kwargs=[LABELS]), "`kwargs` must be a dict"),
         (lambda c: audit(c, X), "missing 1 required positional argument: 'labels'"),
+        (lambda c: audit(c.both, [X, UserDict(a=EXTRA)]), "whose tensors cannot be varied"),
         (lambda c: audit(c.both, [X, EXTRA[:2]]), "the same samples on axis 0"),
         (lambda c: audit(c.both, [X, EXTRA], output="scores"), "Choose `output` among 'logits', 'features'"),
         (lambda c: audit(c.head, X, output=0), "picks from a tuple or dict"),

@@ -17,16 +17,19 @@ from lightning_lip.internals import of_torch
 # These keep samples apart, if at two sizes of batch it is on axis 0 before and after, and the constants are equal.
 _ON_EACH_SAMPLE = {
     MARKER,
-    *ELEMENTWISE,
-    *kinds(RESHAPES, RESAMPLINGS, MAX_POOLS, "expand repeat permute transpose pixel_shuffle pixel_unshuffle"),
-    *kinds("linear matmul mm mv addmm convolution layer_norm rms_norm group_norm instance_norm"),
+    *kinds(RESHAPES, RESAMPLINGS, MAX_POOLS, "permute transpose pixel_shuffle pixel_unshuffle"),
+    *kinds("linear matmul mm mv convolution layer_norm rms_norm group_norm instance_norm"),
     *kinds("channel_shuffle im2col col2im"),
 }
+_BROADCASTING = ELEMENTWISE | kinds("expand repeat addmm")
 _AXIS_ARGUMENTS = ("dim", "dims", "dimension")
 
 
 def _keeps_samples_apart(step: Step) -> bool:
     arguments, axes = step.arguments, max((len(source.shape) for source in step.sources), default=0)
+    if step.name in _BROADCASTING or (step.kind in ("max", "min") and "other" in arguments):
+        # A source with fewer axes has its samples lined up with another axis of the result.
+        return all(len(source.shape) == len(step.shape) for source in step.sources)
     if step.name == "aten.batch_norm":
         return not arguments["training"]
     if step.name in kinds(PADDINGS):

@@ -51,17 +51,20 @@ class Graph:
         found = {step: value for step, value in self.values(inputs, run) if step in outputs}
         return [found[result] if isinstance(result, Step) else result for result in self.results]
 
-    @torch.no_grad()
-    def check_against_model(self, inputs: Tensor) -> None:
+    def check_against_model(self, inputs: Tensor, *, with_gradients: bool = False) -> None:
         """A bound on the graph is worth nothing if the model computes something else."""
         try:
-            pairs = list(zip(self._evaluate(inputs), self.network.joined(inputs), strict=True))
+            with torch.no_grad():
+                expected = self._evaluate(inputs)
+            with torch.set_grad_enabled(with_gradients):
+                outputs = self.network.joined(inputs.detach().requires_grad_(with_gradients))
+            pairs = list(zip(expected, map(Tensor.detach, outputs), strict=True))
         except Exception:  # A model may refuse inputs outside its range, and then there is nothing to compare.
             return
         if not all(_agree(traced, real) for traced, real in pairs):
             raise TraceError(
                 "the graph of one pass gives other outputs than the model does in another. Look for state or random "
-                "numbers that change between passes, for a branch on the input's values, and for code outside torch"
+                "numbers that change between passes, for a branch on gradient mode, and for code outside torch"
             )
 
     @torch.no_grad()

@@ -43,6 +43,12 @@ class _Contents:
     is_ragged: bool = False
 
 
+def storage_of(tensor: Tensor) -> object:
+    """A sparse tensor has none, and stands for itself."""
+    tensor = torch.func.debug_unwrap(tensor)  # Within the model's own `vmap`.
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+
+
 def _flat(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
@@ -54,7 +60,7 @@ class Memory:
         self._constants: Any = WeakIdKeyDictionary()
 
     def _contents(self, tensor: Tensor) -> _Contents | None:
-        return self._varying.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+        return self._varying.get(storage_of(tensor))  # type: ignore[no-any-return]
 
     def varies(self, tensor: Tensor) -> bool:
         return self._contents(tensor) is not None
@@ -64,9 +70,10 @@ class Memory:
 
     def read(self, tensor: Tensor) -> Step | Tensor:
         """Its step, or else a copy, since the model may go on to change a constant."""
+        contents = self._contents(tensor)
         if tensor.layout != torch.strided:
-            return tensor.to_dense()
-        window, contents = _Window.of(tensor), self._contents(tensor)
+            return contents.flat if contents and isinstance(contents.flat, Step) else tensor.to_dense()
+        window = _Window.of(tensor)
         if contents is None:
             copies = self._constants.setdefault(tensor.untyped_storage(), {})
             if window not in copies:
@@ -81,6 +88,9 @@ class Memory:
             contents.known.setdefault(_Window.of(tensor), step)
 
     def write(self, tensor: Tensor, value: Step | Tensor) -> None:
+        if tensor.layout != torch.strided:
+            self._varying[tensor] = _Contents(value)
+            return
         storage, window, contents = tensor.untyped_storage(), _Window.of(tensor), self._contents(tensor)
         self.forget(tensor)
         if tensor.numel() * tensor.element_size() == storage.nbytes():
@@ -96,8 +106,7 @@ class Memory:
 
     def forget(self, tensor: Tensor) -> None:
         """It is about to change."""
-        if tensor.layout == torch.strided:
-            self._constants.pop(tensor.untyped_storage(), None)
+        self._constants.pop(storage_of(tensor), None)
 
     def clear(self) -> None:
         self._varying.clear()

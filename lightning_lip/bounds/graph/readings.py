@@ -1,26 +1,61 @@
 """Numbers that `.item()` gives during the recorded pass. They report any use that could steer the model."""
 
 import builtins
+import gc
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 from lightning_lip.bounds.graph import places
 from lightning_lip.internals import of_torch
 
+_MAX_NESTING = 3
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor"
 _OTHER_OPERATORS = "neg pos abs invert lt le gt ge eq ne"
 # Python wants a plain value from each, and what it does with that cannot be seen.
 _ESCAPES = {"bool": bool, "float": float, "int": int, "complex": complex, "index": operator.index, "hash": hash}
 
 
+class Ledger:
+    """Of one pass: the uses that could steer, and the Readings that are still alive."""
+
+    def __init__(self, reads: list[str]) -> None:
+        self.reads, self.is_open = reads, True
+        self.alive: WeakValueDictionary[int, Reading] = WeakValueDictionary()
+
+    def close(self) -> None:
+        """Puts plain numbers wherever the model has kept Readings, such as in a meter or a list for its logs."""
+        self.is_open = False
+        swaps = {id(reading): (reading, reading.value) for reading in self.alive.values()}
+        for _ in range(_MAX_NESTING):
+            swaps = _swap_everywhere(swaps) if swaps else {}
+
+
+def _swap_everywhere(swaps: dict[int, tuple[Any, Any]]) -> dict[int, tuple[Any, Any]]:
+    """By id, an object and its replacement. Returns the same for the tuples that hold any, which cannot change."""
+    olds, ours, tuples = tuple(old for old, _ in swaps.values()), set(map(id, swaps.values())), {}
+    for holder in gc.get_referrers(*olds):
+        if type(holder) is tuple:
+            if holder is not olds and id(holder) not in ours:
+                tuples[id(holder)] = holder, tuple(swaps.get(id(item), (item, item))[1] for item in holder)
+            continue
+        slots = holder if isinstance(holder, (list, deque, dict)) else getattr(holder, "__dict__", {})
+        for key, item in list(slots.items() if isinstance(slots, Mapping) else enumerate(slots)):
+            if id(item) in swaps:
+                slots[key] = swaps[id(item)][1]
+    return tuples
+
+
 class Reading:
     """It can be stored, computed with, printed and logged. It is no subclass of `float`, which C would read unseen."""
 
-    def __init__(self, value: Any, origin: str, reads: list[str]) -> None:
-        self.value, self.origin, self._reads = value, origin, reads
+    def __init__(self, value: Any, origin: str, ledger: Ledger) -> None:
+        self.value, self.origin, self._ledger = value, origin, ledger
+        ledger.alive[id(self)] = self
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -56,13 +91,14 @@ class Reading:
 
     def escaped(self) -> Any:
         if not places.is_logging():
-            self._reads.append(self.described_use())
+            self._ledger.reads.append(self.described_use())
         return self.value
 
     def derived(self, function: Callable[..., Any], *operands: Any) -> Any:
         if not all(isinstance(each, (int, float, complex, type(None))) for each in operands):
             return NotImplemented
-        return Reading(function(*plain(operands)), self.origin, self._reads)
+        value = function(*plain(operands))
+        return Reading(value, self.origin, self._ledger) if self._ledger.is_open else value
 
 
 def readings_in(nested: Any) -> list[Reading]:

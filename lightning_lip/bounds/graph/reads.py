@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from lightning_lip.bounds.graph import places
-from lightning_lip.bounds.graph.readings import Reading, plain, readings_in
+from lightning_lip.bounds.graph.readings import Ledger, Reading, plain, readings_in
 from lightning_lip.bounds.graph.recorder import Recorder
 from lightning_lip.internals import of_torch
 from lightning_lip.internals.of_torch import tensors_in
@@ -27,7 +27,8 @@ _READS = {
     }.items()
     for name in names.split()
 }
-_SHAPES = {"shape", "size", "numel", "nelement", "stride", "nbytes", "__len__", "__iter__", "unbind", "split", "chunk"}
+_SIZES = {"shape", "size", "numel", "nelement"}
+_OTHER_SIZES = {"stride", "nbytes", "tolist", "__len__", "__iter__", "unbind", "split", "chunk"}
 # They take the values of tensors that are in a list.
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
 _TEXTS = {"__repr__", "__format__"}
@@ -51,6 +52,7 @@ class ReadWatch(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self.ledger = Ledger(recorder.reads)
         self.handed_out: list[str] = []
 
     @override
@@ -69,7 +71,11 @@ class ReadWatch(TorchFunctionMode):
             data = tuple(args[1:2]) if name.startswith("__") else [each for each in args if not torch.is_tensor(each)]
             if any(map(recorder.memory.varies, _listed_tensors(data) + tensors_in(kwargs))):
                 return self._from_numbers(func, args, kwargs, places.described_read("as a list of numbers"))
-        if name in (*_SHAPES, "tolist") and recorder.memory.is_ragged(varying[0]):
+        is_ragged = recorder.memory.is_ragged(varying[0])
+        if is_ragged and name in _SIZES:
+            sizes = func(*args, **kwargs)
+            return self._as_readings(tuple(sizes) if isinstance(sizes, tuple) else sizes, "as a tensor's size")
+        if is_ragged and name in _OTHER_SIZES:
             recorder.reads.append(places.described_read("as a tensor's size"))
         elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
             recorder.reads.append(places.described_read("into `.data`, where autograd loses them"))
@@ -81,13 +87,13 @@ class ReadWatch(TorchFunctionMode):
             return func(*args, **kwargs)
         with recorder.busy():
             result = func(*args, **kwargs)
-        return self._as_readings(result, name) if name in ("item", "tolist") else result
+        return self._as_readings(result, f"by `.{name}()`") if name in ("item", "tolist") else result
 
-    def _as_readings(self, numbers: Any, name: str) -> Any:
-        origin = places.described_read(f"by `.{name}()`")
+    def _as_readings(self, numbers: Any, how: str) -> Any:
+        origin = places.described_read(how)
         self.handed_out.append(origin)
         leaves, structure = of_torch.flattened(numbers)
-        return of_torch.unflattened([Reading(leaf, origin, self._recorder.reads) for leaf in leaves], structure)
+        return of_torch.unflattened([Reading(leaf, origin, self.ledger) for leaf in leaves], structure)
 
     def _from_numbers(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any, read: str) -> Any:
         """The result does harm only if the outputs depend on it."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from numbers import Number
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_lip.bounds.custom import operation_name
 from lightning_lip.bounds.graph import places
-from lightning_lip.bounds.graph.memory import Memory
+from lightning_lip.bounds.graph.memory import Memory, storage_of
 from lightning_lip.bounds.graph.step import Step, kinds
 from lightning_lip.internals import of_torch
 from lightning_lip.internals.of_torch import tensors_in
@@ -31,6 +32,9 @@ _REPLAYED_AS = {
     aten._neg_view.default: aten.neg.default,
 }
 
+# C++ takes a size from an integer tensor's memory in these, unseen by any mode.
+_SIZED_BY_VALUES = kinds("tensor_split one_hot narrow repeat_interleave")
+
 _decompositions = cache(torch.export.default_decompositions)
 
 
@@ -42,6 +46,8 @@ def _is_random(operation: Any, arguments: Mapping[str, Any]) -> bool:
 def _is_ragged(operation: Any, sources: Sequence[Step]) -> bool:
     if operation in (aten.index.Tensor, aten.masked_select.default):
         return any(source.dtype in (torch.bool, torch.uint8) for source in sources)
+    if operation_name(operation) in _SIZED_BY_VALUES:
+        return True
     return torch.Tag.dynamic_output_shape in operation.tags or operation is aten.where.default
 
 
@@ -71,7 +77,8 @@ class Recorder(of_torch.DispatchMode):
             self.is_busy = was_busy
 
     def add(self, name: str, function: Callable[..., Any], arguments: dict[str, Any], result: Tensor) -> Step:
-        step = Step(name, function, arguments, tuple(result.shape), result.stride(), result.dtype, result.device)
+        stride = result.stride() if result.layout == torch.strided else ()
+        step = Step(name, function, arguments, tuple(result.shape), stride, result.dtype, result.device)
         step.index, step.path = len(self.steps), places.running_module(self._paths)
         step.is_ragged = result.ndim > 0 and any(source.is_ragged for source in step.sources)
         self.steps.append(step)
@@ -105,17 +112,25 @@ class Recorder(of_torch.DispatchMode):
         is_random = _is_random(operation, of_torch.named_arguments(operation, args, kwargs))
         # `Memory` finds what an alias holds, or a tensor with new strides.
         is_restrided = torch.Tag.inplace_view in operation.tags or name in _ALIASES
-        if is_restrided or not (is_random or any(map(self.memory.varies, tensors_in((args, kwargs))))):
+        varying = [tensor for tensor in tensors_in((args, kwargs)) if self.memory.varies(tensor)]
+        if is_restrided or not (is_random or varying):
             for tensor in written:
                 self.memory.forget(tensor)
             return operation(*args, **kwargs)
-        if name.removesuffix("_") not in self._whole and (parts := of_torch.composite_kernel(operation)):
+        if operation is aten._convolution.default:  # As a traced script has it, with cuDNN's flags at the end.
+            return self._recorded(aten.convolution.default, args[:9], {})
+        # The parts of an operation would take a size that depends on the input for a constant.
+        takes_sizes = name in _SIZED_BY_VALUES and not all(tensor.is_floating_point() for tensor in varying)
+        may_split = name.removesuffix("_") not in self._whole and not (
+            takes_sizes or any(map(self.memory.is_ragged, varying))
+        )
+        if may_split and (parts := of_torch.composite_kernel(operation)):
             return self._recorded(parts, args, kwargs)
         if is_random:
             return self._spoiled(operation, args, kwargs, written, "it is random")
         if written:
             return self._write(operation, args, kwargs, written)
-        if name not in self._whole and operation in _decompositions():
+        if may_split and operation in _decompositions():
             result = self._recorded(_decompositions()[operation], args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -132,7 +147,7 @@ class Recorder(of_torch.DispatchMode):
     def _write(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         """As the operation's twin that makes a new tensor, and a copy."""
         twin = of_torch.out_of_place(operation)
-        if twin is None or len(written) > 1:
+        if twin is None or len(written) > 1 or not any(each is written[0] for each in (*args, *kwargs.values())):
             return self._spoiled(operation, args, kwargs, written, "no rule is known for its in-place form")
         (target,) = written
         options = {key: value for key, value in kwargs.items() if value is not target}
@@ -144,27 +159,23 @@ class Recorder(of_torch.DispatchMode):
         return target
 
     def _record(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        arguments = self.operands(of_torch.named_arguments(operation, args, kwargs))
+        name, named = operation_name(operation), of_torch.named_arguments(operation, args, kwargs)
+        arguments, function = self.operands(named), _replay(operation, len(args), list(kwargs))
         result = operation(*args, **kwargs)
-        name, replayed, count, keys = (
-            operation_name(operation),
-            _REPLAYED_AS.get(operation, operation),
-            len(args),
-            [*kwargs],
-        )
-        if name not in _METADATA and any(
-            isinstance(each, (int, float, complex)) for each in of_torch.flattened(result)[0]
-        ):
+        if name not in _METADATA and any(isinstance(each, Number) for each in of_torch.flattened(result)[0]):
             self.reads.append(places.described_read("as a Python number"))
-
-        def function(**named: Any) -> Any:
-            return replayed(*list(named.values())[:count], **{key: named[key] for key in keys})
-
-        given = {
-            id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs)) if tensor.layout == torch.strided
-        }
+        given = {id(storage_of(tensor)) for tensor in tensors_in(named) if self.memory.varies(tensor)}
         for pick, tensor in enumerate(tensors_in(result)):
             step = self.add(name, function, arguments, tensor)
             step.pick, step.is_ragged = pick, step.is_ragged or _is_ragged(operation, step.sources)
-            (self.memory.view if id(tensor.untyped_storage()) in given else self.memory.write)(tensor, step)
+            (self.memory.view if id(storage_of(tensor)) in given else self.memory.write)(tensor, step)
+        if named.get("training") or named.get("use_input_stats"):  # Their schemas do not own up to this write.
+            for statistic in tensors_in([named.get("running_mean"), named.get("running_var")]):
+                self.spoil(statistic, name, "no rule is known for the running statistics that it updates")
         return result
+
+
+def _replay(operation: Any, positional: int, keywords: Sequence[str]) -> Callable[..., Any]:
+    """Takes all the arguments by name, and passes on those that the model gave."""
+    replayed = _REPLAYED_AS.get(operation, operation)
+    return lambda **named: replayed(*list(named.values())[:positional], **{key: named[key] for key in keywords})

@@ -22,6 +22,7 @@ from lightning_lip.bounds.signal import NoBoundError, Shortcut, Signal
 _WORK_A_SECOND, _LEAST_SECONDS = 2e9, 10
 # Where a block uses a weight twice, the bound often falls to 1, which is worth more time.
 _SHARED_WEIGHT_FACTOR = 16
+_TRIFLE = 2e8
 _ACTIVATIONS = kinds(ACTIVATIONS)
 _EXACT = kinds(RESHAPES, REORDERINGS, PADDINGS, "neg")
 
@@ -103,17 +104,20 @@ class Chains:
                     yield from self._linear(part, may_split=False)
 
     def _tuned(self, system: System, allowance: float, *, is_one_layer: bool = False) -> Shortcut:
+        """A block that is tiny, or that may be 1-Lipschitz by construction, is bounded whatever time is left."""
+        is_due = is_one_layer and (system.shares_a_weight or least_work(system) <= _TRIFLE)
         self._ports_left += len(system.ports)
 
         def signal(sources: list[Signal], best: float) -> Signal:
             start, constant = time.monotonic(), math.inf
             share = max(self._seconds_left, 0) * len(system.ports) / self._ports_left
-            with suppress(RuntimeError):
-                if sources[0].bound and (matrices := read_matrices(system, allowance)):
+            with suppress(RuntimeError):  # A step that does not run on probes keeps the bound of its rule.
+                is_wanted = sources[0].bound and (is_due or share or math.isinf(best))
+                if is_wanted and (matrices := read_matrices(system, allowance)):
                     constant = Tuner(system, matrices).constant(
                         best / sources[0].bound, start + share - time.monotonic()
                     )
-            self._seconds_left -= min(time.monotonic() - start, share)
+            self._seconds_left -= min(time.monotonic() - start, share if is_due else math.inf)
             self._ports_left -= len(system.ports)
             return sources[0].times(constant)
 

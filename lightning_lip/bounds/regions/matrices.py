@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
+from lightning_lip.bounds.graph.step import constants_of
 from lightning_lip.bounds.regions.layout import Layout, at_best, find_layout, padded_with_zeros
 from lightning_lip.bounds.regions.system import System
 from lightning_lip.functional.norms import matrix_bound
@@ -60,34 +61,64 @@ def work_of(system: System, layout: Layout) -> tuple[float, float]:
     )
 
 
-def _kernels(system: System, layout: Layout, index: int) -> list[Tensor]:
-    """(apart, *shifted, outputs, inputs) for each output, from impulses at the centre of the shifted axes."""
-    step, outputs = system.inputs[index], [system.outputs[later] for later in system.fed_by(index)]
-    same, _, *shifted, width = sizes = layout.sizes(step)
+def _respond(system: System, layout: Layout, index: int, packed: Tensor) -> list[Tensor]:
+    responses = system.respond(index, layout.unpacked(system.inputs[index], packed))
+    return [layout.packed(system.outputs[to], each) for to, each in zip(system.fed_by(index), responses, strict=True)]
 
-    def respond(impulses: Tensor) -> list[Tensor]:
-        responses = system.respond(index, layout.unpacked(step, impulses))
-        return [layout.packed(output, response) for output, response in zip(outputs, responses, strict=True)]
 
-    offsets, chunks = respond(torch.zeros(sizes, dtype=torch.float64)), []
-    runs_at_once = max(_CHUNK_ENTRIES // max(each.size for each in (step, *system.steps)), 1)
-    for columns in torch.arange(width).split(runs_at_once * same):
-        places = torch.arange(len(columns))  # Each position that gets the same map takes another impulse.
-        impulses = torch.zeros(math.ceil(len(columns) / same), *sizes, dtype=torch.float64)
-        centre = impulses.movedim(-1, 2)
-        for size in shifted:
-            centre = centre.select(4, size // 2)
-        centre[places // same, places % same, columns] = 1
+def _spans(system: System, layout: Layout, index: int, offsets: list[Tensor], generator: torch.Generator) -> list[int]:
+    """On each shifted axis, the width of a window that holds the response to any impulse at its centre."""
+    same, apart, *shifted, width = sizes = layout.sizes(system.inputs[index])
+    impulse = torch.zeros(sizes, dtype=torch.float64)
+    centre = reduce(lambda part, size: part.select(2, size // 2), shifted, impulse)
+    centre.copy_(_draw(generator, (same, apart, width)))
+    reached = torch.stack(
+        [(a != b).any(-1) for a, b in zip(_respond(system, layout, index, impulse), offsets, strict=True)]
+    )
+    places = reached.nonzero()[:, 3:].T
+    reaches = (
+        int((each - size // 2).abs().max()) if len(each) else 0 for each, size in zip(places, shifted, strict=True)
+    )
+    return [min(2 * reach + 1, size) for reach, size in zip(reaches, shifted, strict=True)]
+
+
+def _tiles(packed: Tensor, spans: list[int]) -> Tensor:
+    """A view of (runs, same, apart, *shifted, dense) as (runs, same, *tiles, apart, dense, *spans)."""
+    for axis, span in enumerate(spans, start=3):
+        packed = packed.unfold(axis, span, span)
+    return packed.movedim(2, 2 + len(spans))
+
+
+def _kernels(system: System, layout: Layout, index: int, generator: torch.Generator) -> list[Tensor]:
+    """(apart, *spans, outputs, inputs) for each output. Each tile that gets the same map takes another impulse."""
+    sizes, respond = layout.sizes(system.inputs[index]), partial(_respond, system, layout, index)
+    offsets = respond(torch.zeros(sizes, dtype=torch.float64))
+    spans = _spans(system, layout, index, offsets, generator) if layout.shifted else []
+    slots = sizes[0], *(size // span for size, span in zip(sizes[2:-1], spans, strict=True))
+    # `vmap` copies a batch of matrices for each run.
+    stacks = (
+        each.numel()
+        for step in system.steps
+        if step.kind != "convolution"
+        for each in constants_of(step)
+        if each.ndim > 2
+    )
+    runs_at_once, chunks = (
+        max(_CHUNK_ENTRIES // max(*stacks, *(each.size for each in system.steps), math.prod(sizes), 1), 1),
+        [],
+    )
+    for columns in torch.arange(sizes[-1]).split(runs_at_once * math.prod(slots)):
+        runs = math.ceil(len(columns) / math.prod(slots))
+        impulses = torch.zeros(runs, *sizes, dtype=torch.float64)
+        centres = _tiles(impulses, spans).movedim(len(slots) + 1, -1)
+        for span in spans:
+            centres = centres.select(len(slots) + 2, span // 2)
+        centres[(*torch.unravel_index(torch.arange(len(columns)), (runs, *slots)), columns)] = 1
         found = zip(torch.vmap(respond)(impulses), offsets, strict=True)
-        chunks.append([(each - offset).flatten(0, 1)[: len(columns)].clone() for each, offset in found])
-    return [torch.cat(parts).movedim(0, -1) for parts in zip(*chunks, strict=True)]
-
-
-def _reach(kernels: list[Tensor], axis: int) -> int:
-    """The farthest tap from the centre."""
-    used = sum(kernel.movedim(axis, 0).flatten(1).any(dim=1) for kernel in kernels)
-    assert isinstance(used, Tensor)
-    return int(((torch.arange(len(used)) - len(used) // 2).abs() * (used > 0)).max())
+        chunks.append(
+            [_tiles(each - offset, spans).flatten(0, len(slots))[: len(columns)].clone() for each, offset in found]
+        )
+    return [torch.cat(parts).movedim((0, 2), (-1, -2)) for parts in zip(*chunks, strict=True)]
 
 
 def _transformed(kernel: Tensor, periods: list[int]) -> Tensor:
@@ -113,10 +144,10 @@ def _read(system: System, layout: Layout, generator: torch.Generator) -> Matrice
     kernels = {
         (index, later): kernel
         for index in range(len(system.inputs))
-        for later, kernel in zip(system.fed_by(index), _kernels(system, layout, index), strict=True)
+        for later, kernel in zip(system.fed_by(index), _kernels(system, layout, index, generator), strict=True)
     }
     periods = [
-        size + (0 if layout.wraps else _reach(list(kernels.values()), axis))
+        size + (0 if layout.wraps else max(kernel.shape[axis] // 2 for kernel in kernels.values()))
         for axis, size in enumerate(layout.sizes(system.source)[2:-1], start=1)
     ]
     sizes = {link: each.abs().reshape(len(each), -1, *each.shape[-2:]).sum(dim=1) for link, each in kernels.items()}

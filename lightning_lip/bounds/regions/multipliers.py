@@ -117,7 +117,7 @@ class Tuner:
         return (squares + 1e-12 * squares.max() + 1e-200).sqrt()
 
     def _starts(self) -> Iterator[Settings]:
-        """ECLipsE-Fast's multipliers, those that balance each neuron's two sides, and those that cancel a skip."""
+        """The multipliers that cancel a skip, ECLipsE-Fast's, and those that balance each neuron's two sides."""
         into = [
             self._lengths((link for (_, to), link in self._links.items() if to == i), -1) for i in self._activations
         ]
@@ -126,10 +126,10 @@ class Tuner:
         def settings(shapes: list[Tensor], slack: float) -> Settings:
             return [F.pad(shape.log(), (0, 1), value=math.log(slack)) for shape in shapes]
 
-        yield settings([torch.ones_like(each) for each in into], 1.0)
-        yield settings([a / b for a, b in zip(into, out_of, strict=True)], 1.0)
         if len(self._ports) == 1 and (0, 1) in self._links:
             yield self._cancelling()
+        yield settings([torch.ones_like(each) for each in into], 1.0)
+        yield settings([a / b for a, b in zip(into, out_of, strict=True)], 1.0)
 
     def _cancelling(self) -> Settings:
         """For y = Hx + G·φ(Wx) as in SLL and CPL blocks, the D with (low + high)·G·D = −2·H·Wᴴ, column by column."""
@@ -146,7 +146,12 @@ class Tuner:
             return floor * (1 + _ROUNDING)
         if ceiling <= floor * (1 + 1e-6):
             return math.inf
-        best, settings = min(((self._bound(each), each) for each in self._starts()), key=lambda found: found[0])
+        tried = []
+        for settings in self._starts():
+            tried.append((self._bound(settings), settings))
+            if tried[-1][0] <= floor * (1 + _NEAR_FLOOR):
+                break
+        best, settings = min(tried, key=lambda found: found[0])
         for sharpness in _SHARPNESS:
             if min(best, ceiling) <= floor * (1 + _NEAR_FLOOR) or time.monotonic() >= deadline:
                 break

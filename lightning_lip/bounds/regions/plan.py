@@ -1,6 +1,5 @@
 """Which regions of a graph get a shortcut. Each kind is tried from the outputs back, so the largest region wins."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -22,6 +21,7 @@ from lightning_lip.bounds.regions.system import Port
 from lightning_lip.bounds.rules import RULES
 from lightning_lip.bounds.rules.activations import ACTIVATIONS, Slopes, with_slopes
 from lightning_lip.bounds.signal import Shortcut, combined
+from lightning_lip.internals import of_torch
 
 _MAX_CURVE_LINKS, _MAX_CURVE_CONSTANTS = 16, 2**16
 
@@ -29,8 +29,7 @@ _MAX_CURVE_LINKS, _MAX_CURVE_CONSTANTS = 16, 2**16
 @contextmanager
 def probing() -> Iterator[None]:
     """On the CPU, and without `vmap`'s warnings of slow operations."""
-    with warnings.catch_warnings(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
-        warnings.simplefilter("ignore")
+    with of_torch.quiet_vmap(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
         yield
 
 

@@ -1,18 +1,21 @@
 """A q-th root of sums of q-th powers, as in L2 pooling, is a norm, although each of its steps is too steep."""
 
 import math
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lightning_lip.bounds.graph.step import Step, kinds
+from lightning_lip.bounds.graph.step import CPU, Step, kinds
 from lightning_lip.bounds.regions.linearity import is_ours
 from lightning_lip.bounds.rules.movement import REORDERINGS, RESHAPES, terms_of
 from lightning_lip.bounds.rules.pooling import most_windows, on_each_axis
 from lightning_lip.bounds.signal import Shortcut, Signal
 
 # For a tensor u ≥ 0: the tensors from which u^(1/q) follows, each with the factor by which it moves that root.
-Root = list[tuple[Step, float]]
+Root = dict[Step, float]
 
 _KEEP_THE_ROOT = kinds(RESHAPES, REORDERINGS, "relu abs")
 
@@ -67,43 +70,45 @@ def _factor(step: Step, q: float, p: float) -> float | None:
     return math.pow({"add": 1.0, "mul": greatest, "div": 1 / (least or 1)}[kind], 1 / q)
 
 
-def _root(step: Step, q: float, p: float) -> Root | None:
+def _total(values: Iterable[float], order: float) -> float:
+    return float(torch.tensor(list(values), dtype=torch.float64, device=CPU).norm(order))
+
+
+def _root(step: Step, q: float, p: float, root_of: Callable[[Step], Root | None]) -> Root | None:
     if not (step.sources and is_ours(step) and all(each.is_real for each in (step, *step.sources))):
         return None
     first, last = step.sources[0], step.sources[-1]
     if step.kind == "pow" and isinstance(exponent := step.arguments["exponent"], (int, float)):
         is_power = math.isclose(exponent, q, rel_tol=1e-15) and (exponent % 2 == 0 or first.kind in ("abs", "relu"))
-        return [(first, 1.0)] if is_power else None
+        return {first: 1.0} if is_power else None
     if len(step.sources) == 1:
         factor = _factor(step, q, p)
-        if factor is None or not (inner := _root(first, q, p)):
+        if factor is None or not (inner := root_of(first)):
             return None
-        return [(source, each * factor) for source, each in inner]
+        return {source: each * factor for source, each in inner.items()}
     if step.kind == "mul" and first is last:
-        return [(first, 1.0)] if q == 2 else None
+        return {first: 1.0} if q == 2 else None
     if step.kind == "mul":  # torch's own pooling multiplies by the sign.
         signs = [each for each in (first, last) if each.kind == "sign" and is_ours(each)]
         other = last if signs == [first] else first
-        return _root(signs[0].sources[0], q, p) if signs and signs[0].sources[0] is _without_sign(other) else None
-    if step.kind == "add" and step.arguments["alpha"] == 1 and first.size == last.size == step.size:
-        one, other_root = _root(first, q, p), _root(last, q, p)
-        return one and other_root and one + other_root
+        return root_of(signs[0].sources[0]) if signs and signs[0].sources[0] is _without_sign(other) else None
+    is_sum = step.kind == "add" and step.arguments["alpha"] == 1 and first.size == last.size == step.size
+    if is_sum and (one := root_of(first)) and (two := root_of(last)):
+        return {source: _total((one.get(source, 0), two.get(source, 0)), min(p, q)) for source in one | two}
     return None
 
 
 def norm_shortcut(step: Step, p: float) -> Shortcut | None:
+    """Terms add in the norm of order min(p, q), by Minkowski's inequality in whichever direction holds."""
     exponent = 0.5 if step.kind == "sqrt" else step.arguments["exponent"] if step.kind == "pow" else None
     if not (is_ours(step) and isinstance(exponent, float) and 0 < exponent < 1):
         return None
-    if not (root := _root(step.sources[0], 1 / exponent, p)):
+    root_of: Callable[[Step], Root | None] = cache(lambda each: _root(each, 1 / exponent, p, root_of))
+    if not (root := root_of(step.sources[0])):
         return None
-    order = min(p, 1 / exponent)  # Minkowski's inequality, in whichever direction holds.
 
     def signal(sources: list[Signal], _: float) -> Signal:
-        bounds = [source.times(factor).bound for source, (_, factor) in zip(sources, root, strict=True)]
-        largest = max(bounds)
-        if 0 < largest < math.inf:
-            largest *= math.pow(sum((bound / largest) ** order for bound in bounds), 1 / order)
-        return Signal(largest, max(factor for _, factor in root))
+        bounds = (source.times(factor).bound for source, factor in zip(sources, root.values(), strict=True))
+        return Signal(_total(bounds, min(p, 1 / exponent)), max(root.values()))
 
-    return Shortcut([source for source, _ in root], signal)
+    return Shortcut(list(root), signal)

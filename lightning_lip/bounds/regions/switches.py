@@ -15,8 +15,9 @@ from lightning_lip.bounds.graph.step import Step, kinds, widened
 from lightning_lip.bounds.regions.groups import PAIRS, Groups, find_groups, is_selection
 from lightning_lip.bounds.regions.linearity import AMPLITUDE, is_linear, is_ours
 from lightning_lip.bounds.rules import COMPARISONS
+from lightning_lip.functional.numerics import working_dtype
 
-_MAX_ENTRIES = 2**22
+_MAX_ENTRIES = 2**23
 _ROUNDING = 1e-12
 _COMPARISONS = kinds(COMPARISONS)
 _KINKS = kinds("relu leaky_relu abs maximum minimum clamp clamp_min clamp_max")
@@ -119,13 +120,13 @@ class _Sides:
         return self._coefficients(values[self._steps[-1]].reshape(self._groups.size + 1, -1))
 
 
-def _agree(first: Tensor, second: Tensor, planes: Tensor, eps: float) -> bool:
-    """On the hyperplane. The model's constants are rounded to its own type, so its pieces meet only that closely."""
+def _agree(first: Tensor, second: Tensor, planes: Tensor, tolerance: float) -> bool:
+    """On the hyperplane."""
     difference, sizes = first - second, first.abs() + second.abs()
     rest = difference - (difference[1:] * planes[1:]).sum(dim=0) * planes
-    scale = sizes[1:].amax(dim=0)
+    slack = tolerance * sizes[1:].amax(dim=0)
     return bool(
-        (rest[1:].abs() <= eps * scale).all() and (rest[0].abs() <= eps * (sizes[0] + scale * planes[0].abs())).all()
+        (rest[1:].abs() <= slack).all() and (rest[0].abs() <= _ROUNDING * sizes[0] + slack * planes[0].abs()).all()
     )
 
 
@@ -155,7 +156,8 @@ def switch_constant(sources: Sequence[Step], steps: Sequence[Step], p: float) ->
     results = [sides.result(side) for side in (-1, 1, 0)[: 1 + any(map(is_switch, steps)) + has_masks]]
     if not (sides.has_one_plane and all(result.isfinite().all() for result in results)):
         return None
-    planes, eps = sides.planes[:, groups.of(end)], 4 * torch.finfo(end.dtype).eps
-    if has_masks and not all(_agree(results[0], other, planes, eps) for other in results[1:]):
+    # A reflection's sines and cosines are rounded to the model's type, so its slopes meet only that closely.
+    planes, tolerance = sides.planes[:, groups.of(end)], 4 * torch.finfo(working_dtype(end.dtype)).eps
+    if has_masks and not all(_agree(results[0], other, planes, tolerance) for other in results[1:]):
         return None
     return max(_norm(result[1:], groups.of(end), groups.count, p) for result in results[:2])

@@ -1,6 +1,7 @@
 """Elementwise steps that all follow from one tensor, as a function of one number."""
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,10 +51,15 @@ class Curve:
         )
         self.members = torch.stack(columns, dim=-1).view(-1, len(columns))
         self.has_waves = any(step.name in _WAVES for step in steps)
-        self.eps = torch.finfo(source.dtype).eps
 
     def merge_equal_members(self) -> None:
         self.members = self.members.unique(dim=0)
+
+    def parts(self, size: int) -> Iterator["Curve"]:
+        for members in self.members.split(size):
+            part = copy.copy(self)
+            part.members = members
+            yield part
 
     def key(self) -> Hashable:
         """Equal for the same activation in another layer."""
@@ -69,7 +75,7 @@ class Curve:
             )
 
         steps = tuple((step.name, *map(spelled, step.arguments.values())) for step in self._steps)
-        return steps, self.members.numpy().tobytes(), self.eps
+        return steps, self.members.numpy().tobytes()
 
     def on(self, inputs: Series, members: Tensor, cells: Cells) -> Dual:
         """`members` says which function each cell is for."""

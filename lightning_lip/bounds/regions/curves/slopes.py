@@ -13,9 +13,12 @@ from lightning_lip.bounds.regions.curves.series import CONSTANT, LINEAR, Series
 from lightning_lip.bounds.rules.activations import Slopes
 
 _MAX_CELLS, _MAX_PIECES, _MAX_ROUNDS = 2**16, 32, 48
-# A cell this narrow, relative to its place or to 1, is taken to hold one switch.
-_NARROWEST = 2.0**-40
+# A cell this narrow, relative to its place, is taken to hold one switch.
+_NARROWEST, _ROUNDING = 2.0**-40, 1e-13
+# Near 0 a place counts as 1, or as this little where the curve may jump, until rounding makes the cells multiply.
+_LEAST_PLACE, _FEW_CELLS = 2.0**-100, 2**12
 _TAIL_STARTS = [8.0**power for power in range(1, 11)]
+_MEMBERS_AT_ONCE = 2**10
 _COARSE_PHASES, _FINE_PHASES = 16, 2**15
 # Relative to the steepest slope, for that end of the range and for the other.
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-5, 1e-3
@@ -107,22 +110,21 @@ def _across_switches(curve: Curve, cells: _Cells) -> Slopes:
     values = [result.value.span() for result in results]
     jump = values[0].low.maximum(values[1].low).maximum(values[2].low)
     jump = jump - values[0].high.minimum(values[1].high).minimum(values[2].high)
-    # The model's constants are rounded to its own type, so its pieces meet only that closely.
-    allowed = max(high, -low) * (cells.high - cells.low) + 4 * curve.eps * abs(values[1]).high
+    allowed = max(high, -low) * (cells.high - cells.low) + _ROUNDING * abs(values[1]).high
     return (low, high) if (jump <= allowed).all() and not results[1].cells.may_jump.any() else _ANY
 
 
-def proven_slopes(curve: Curve) -> Slopes | None:
-    """None unless the curve is continuous and its slope is bounded."""
-    if len(curve.members) > _MAX_CELLS // 16 or (start := _tail_start(curve)) is None:
-        return None
+def _proven(curve: Curve) -> Slopes:
+    if (start := _tail_start(curve)) is None:
+        return _ANY
     proven = _tails(curve, start, min(4 * _MAX_CELLS // len(curve.members), _FINE_PHASES) if curve.has_waves else 1)
     cells, seen = _first_cells(curve, start), proven if curve.has_waves else _ANY[::-1]
     for remaining in reversed(range(_MAX_ROUNDS)):
         slopes, seen = _slopes(_on(curve, cells), len(cells.low)), _hull(seen, _seen(curve, cells))
         low, high = _with_tolerance(seen)
         is_loose = (slopes.low < low) | (slopes.high > high)
-        is_narrow = cells.high - cells.low <= _NARROWEST * cells.low.abs().clamp_min(1)
+        least = torch.where(slopes.high.isinf() & (len(cells.low) < _FEW_CELLS), _LEAST_PLACE, 1.0)
+        is_narrow = cells.high - cells.low <= _NARROWEST * cells.low.abs().maximum(least)
         if (is_loose & is_narrow).any():
             proven = _hull(proven, _across_switches(curve, cells.only(is_loose & is_narrow)))
         must_split = is_loose & ~is_narrow & bool(remaining)
@@ -135,4 +137,14 @@ def proven_slopes(curve: Curve) -> Slopes | None:
         if math.isinf(proven[1] - proven[0]) or not must_split.any():
             break
         cells = cells.only(must_split).split(min(_MAX_CELLS // int(must_split.sum()), _MAX_PIECES))
-    return proven if math.isfinite(proven[1] - proven[0]) else None
+    return proven
+
+
+def proven_slopes(curve: Curve) -> Slopes | None:
+    """None unless the curve is continuous and its slope is bounded."""
+    slopes = _ANY[::-1]
+    for part in curve.parts(_MEMBERS_AT_ONCE):
+        slopes = _hull(slopes, _proven(part))
+        if not math.isfinite(slopes[1] - slopes[0]):
+            return None
+    return slopes
