@@ -3,8 +3,8 @@
 `split_factors`, `is_joining` and `uses_local_sgd` are pinned in `tests/distributed`, which has the ranks for them,
 and `wandb_key` in `tests/reporting`, which has the runs. `tests/weights/test_watching.py` pins `comptime`,
 `traced_call` and `DispatchMode`. `tests/devices` pins the precision settings and `without_cudnn_allow_tf32`.
-`tests/bounds` pins `ControlFlow`, `converting_checks` and `quiet_vmap`. `tests/callbacks` pins `fabric_stand_in` and all
-of `of_transformers`, without which no schedule-free optimizer under Fabric and no resume would be right.
+`tests/bounds` pins `ControlFlow`, `converting_checks` and `quiet_vmap`. `tests/callbacks` pins `fabric_stand_in` and
+all of `of_transformers`, without which no schedule-free optimizer under Fabric and no resume would be right.
 """
 
 import copy

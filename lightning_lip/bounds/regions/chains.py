@@ -154,13 +154,15 @@ class Chains:
             if is_flat and end not in in_stretches:
                 chain = self._links.chain(end, lambda link: all(map(is_linear, link.steps)))
                 in_stretches.update(each.end for each in chain)
-                yield from self._linear(chain) if len(chain) > 1 else ()
+                if sum(any(map(_matters, each.steps)) for each in chain) > 1:
+                    yield from self._linear(chain)
             if self._p != 2:
                 continue
             if not is_flat and end not in solved and (block := self._system([link])):
                 allowance = self._allowance * (_SHARED_WEIGHT_FACTOR if block.shares_a_weight else 1)
                 if least_work(block) <= allowance:
                     in_stacks.update(link.steps[:-1])
+                    in_stretches.update(link.steps if block.shares_a_weight else ())
                     yield end, self._tuned(block, allowance, is_one_layer=True)
             if self._seconds and end not in in_stacks:
                 chain = self._links.chain(end, self._fits)
