@@ -1,7 +1,8 @@
 """Warm-started block power iteration: the estimator of σ₁ behind every callback, penalty and metric.
 
 Shapes: L matrices, padded to M rows and N columns, with k vectors for each. Vectors are rows.
-`iterate` costs two passes over each matrix, and off the CPU it reads no value back to the host.
+`iterate` costs two passes over each matrix, and off the CPU it reads no value back to the host. With one pass, even
+32 vectors let σ₁ pass 1.05 in the first steps. Fusing the two passes gains nothing on a CPU.
 """
 
 from typing import NamedTuple
