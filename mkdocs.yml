@@ -17,7 +17,6 @@ plugins:
           options:
             heading_level: 3
             members: false
-            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true

@@ -1,6 +1,6 @@
 """Control and watch a network's Lipschitz constant, in PyTorch Lightning or any other training loop.
 
-The public interface is `__all__` here and in `lightning_lip.functional`, and `TransformersCallback`.
+The public interface is `__all__` here, in `functional` and in `reporting.plots`, and `TransformersCallback`.
 """
 
 from typing import TYPE_CHECKING

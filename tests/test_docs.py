@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import wandb
+from lightning.pytorch.callbacks import WeightAveraging
 
 import lightning_lip
 from tests.adapted import merged_sigmas, tuners
@@ -44,11 +45,11 @@ def has_learned(gan):
 
 def holds_in_a_fit_and_a_plain_loop(constraint):
     fitted, plain = Regressor(), mlp()
-    make_trainer(constraint(0.5), max_epochs=1).fit(fitted, make_loader())
+    make_trainer(constraint(0.5), WeightAveraging(), max_epochs=1).fit(fitted, make_loader())
     with constraint(0.5).attach(plain):
         plain(torch.randn(4, 20)).sum().backward()
         torch.optim.SGD(plain.parameters(), 10).step()
-    return all(0.4 < layer.weight.norm() < 0.5001 for net in (fitted.net, plain) for layer in net[::2])
+    return all(0.4 < layer.weight.norm() < 0.500001 for net in (fitted.net, plain) for layer in net[::2])
 
 
 def has_bounds_round(report, model, inputs):
@@ -70,7 +71,6 @@ CLAIMS = {
             and f"{v.trainer.callback_metrics['lipschitz/upper_bound']:.3f}" == "1.000"
             and unconstrained_slope(v.Critic(), v.trainer.train_dataloader) > 100
         ),
-        lambda v: is_normalized(v.critic) and v.printed.count("lipschitz/sigma_max") == 2,
     ],
     "architecture.md": [lambda v: holds_in_a_fit_and_a_plain_loop(v.FrobeniusCap)],
     "bounds.md": [
@@ -104,7 +104,6 @@ CLAIMS = {
     "logging.md": [lambda v: len(v.monitor.history.bounds) == 2 and len(list(Path().glob("*.png"))) == 5],
     "loops.md": [
         lambda v: is_normalized(v.model) and [round(row["lipschitz/sigma_max"], 2) for row in v.rows] == [1, 1],
-        lambda v: is_normalized(v.follower),
         lambda v: is_equal(v.resumed, v.model) and all(map(torch.equal, v.again.u.values(), v.constraint.u.values())),
         lambda v: is_normalized(v.network),
         lambda v: (

@@ -81,7 +81,10 @@ class SpectralNormalization(ConstraintCallback):
 
     @property
     def target(self) -> Any:
-        """It may be set during training, and holds from the next batch on. A dict is read-only: assign a new one."""
+        """It may be set during training. It holds from a Trainer's next batch on, and in a plain loop at once.
+
+        A dict is read-only: assign a new one.
+        """
         target = self._engine.constraint.limit.value
         return MappingProxyType(target) if isinstance(target, dict) else target
 

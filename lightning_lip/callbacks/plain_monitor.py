@@ -169,6 +169,7 @@ class AttachableMonitor(Component):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        """Its history and its count of steps, for `load_state_dict`."""
         return self._monitoring.state_dict()
 
     @override

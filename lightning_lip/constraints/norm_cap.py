@@ -11,7 +11,6 @@ from lightning_lip.constraints.constraint import Occasion
 from lightning_lip.constraints.projection import Projection
 from lightning_lip.functional.balls import onto_ball, outside_ball
 from lightning_lip.functional.norms import dual
-from lightning_lip.functional.numerics import full_precision_no_grad
 from lightning_lip.saved_state import Setting
 from lightning_lip.weights.lines import Lines
 from lightning_lip.weights.selection import Selection
@@ -66,9 +65,3 @@ class NormCap(Projection):
     @override
     def repair(self, weights: Sequence[Weight], occasion: Occasion) -> list[Weight]:
         return [w for w in weights if self._cap(w, may_wait=occasion is not Occasion.BATCH or w.tensor.is_cpu)]
-
-    @override
-    def limit_copies(self, copies: Sequence[Weight], occasion: Occasion) -> None:
-        for copy in copies:
-            with full_precision_no_grad(copy.tensor.device):
-                self.project([copy] if copy.form else [])

@@ -119,6 +119,12 @@ class Projection(Constraint):
         return [weight.name for weight in changed]
 
     @override
+    def limit_copies(self, copies: Sequence[Weight], occasion: Occasion) -> None:
+        for copy in copies:
+            with full_precision_no_grad(copy.tensor.device):
+                self.project([copy] if copy.form else [])
+
+    @override
     def stop_waiting(self) -> None:
         self._maps.give_up(self.scope.weights)
 

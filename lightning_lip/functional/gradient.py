@@ -107,8 +107,9 @@ def gradient_penalty(
         form: `"two_sided"`, (g − target)²; `"one_sided"`, max(0, g − target); `"one_sided_squared"`;
             or `"zero_centered"`, g².
         target: The norm that the penalty pulls towards.
-        at: `"interpolates"`, `"real"`, `"fake"` or `"perturbed"`. By default interpolates when there
-            is a `fake`, and otherwise real. Random points come from torch's global generator.
+        at: `"real"`, `"fake"`, `"interpolates"` between the two, or `"perturbed"`, which is near `real` as in DRAGAN.
+            By default interpolates when there is a `fake`, and otherwise real. Random points come from torch's
+            global generator.
         reduce: Where a sample has several outputs, `"jacobian"` makes g σ₁ of its Jacobian, and `"frobenius"` that
             matrix's Frobenius norm. Both are estimates past 32 outputs. `"sum"` and `"mean"` reduce the outputs first,
             as patch critics do. By default `"jacobian"`, with a warning if the outputs look like a critic's scores.

@@ -9,7 +9,7 @@ from lightning_lip import arguments
 from lightning_lip.functional.numerics import magnitude, widest, working_dtype
 from lightning_lip.functional.precision import full_precision
 
-# The Gram matrix of this side takes 2 GB. The widest layers of today's largest open models reach it.
+# The Gram matrix of this side takes 2 GB. The widest layers of large language models reach it.
 MAX_SIDE = 2**14
 _CHUNK_ENTRIES = 2**24
 _FLOAT64_ROUNDING = 1e-12

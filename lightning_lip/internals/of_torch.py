@@ -265,7 +265,7 @@ def _set_only_enabled(_enabled: bool | None = None, *_: Any, **__: Any) -> tuple
 
 @contextmanager
 def without_cudnn_allow_tf32() -> Iterator[None]:
-    """Have `cudnn.allow_tf32` read False and ignore writes, also those of `cudnn.flags` and so of `torch.export`.
+    """Have `cudnn.allow_tf32` read False and ignore writes, also those of a model that uses `cudnn.flags`.
 
     Reading it raises once `fp32_precision` disagrees. Writing it ends cuDNN's first state, which is TF32 unless a
     parent says otherwise, and no call brings that state back.

@@ -42,7 +42,7 @@ class LayerSpectralNorm(Metric):
             the last update. For that, hooks stay on the layers as long as the metric lives.
         n_power_iterations: Iterations in each update after the first. By default, as many as it takes
             for the estimates to settle.
-        n_vectors: Vectors followed for each weight.
+        n_vectors: Vectors followed for each weight, by default 8.
         kwargs: The options of `torchmetrics.Metric`, such as `process_group`.
 
     Examples:

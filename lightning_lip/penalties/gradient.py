@@ -24,10 +24,9 @@ class GradientPenalty(NetworkPenalty):
     Args:
         weight: The factor on the penalty.
         module: The network: the dotted path of a submodule or method, or a callable. By default, the LightningModule.
-        form: `"two_sided"`, `"one_sided"`, `"one_sided_squared"` or `"zero_centered"`.
+        form: `"two_sided"`, `"one_sided"`, `"one_sided_squared"` or `"zero_centered"`, as for `gradient_penalty`.
         target: The norm that the penalty pulls towards.
-        at: `"interpolates"`, `"real"`, `"fake"` or `"perturbed"`. By default interpolates when there
-            is a `fake`, and otherwise real.
+        at: `"interpolates"`, `"real"`, `"fake"` or `"perturbed"`, as for `gradient_penalty`.
         reduce: `"jacobian"`, `"frobenius"`, `"sum"` or `"mean"`; see `lightning_lip.functional.gradient_penalty`.
         output: The position or key of the one part of the network's result that counts.
         every_n_steps: Apply it at the first step and every n-th after that, at n times the weight. In a Trainer, calls

@@ -68,6 +68,7 @@ class Penalty(ABC):
         """The penalty before its weight. Outside training this must change no state."""
 
     def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint holds of it. Outside a Trainer, save this and pass it to `load_state_dict`."""
         return {"weight": self._weight.state_dict(), "calls": self._calls}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -44,7 +44,7 @@ class SpectralPenalty(Penalty):
         conv: `"reshape"` measures a kernel flattened to a matrix. `"operator"` measures the convolution
             itself, at the input size that it sees.
         n_power_iterations: Iterations at each call.
-        n_vectors: Vectors followed for each weight.
+        n_vectors: Vectors followed for each weight, by default 8.
         exact: Compute σ₁ directly at each call.
         name: Its name in `only` and in logs. By default `"spectral"`.
 

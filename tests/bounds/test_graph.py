@@ -150,6 +150,7 @@ def test_reads_of_weights_and_buffers_steer_nothing():
     assert upper_bound(Function(forward, nn.Linear(7, 1)), X) == pytest.approx(3)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_torchscript_has_a_graph():
     model = nn.Sequential(nn.Linear(7, 4), nn.Tanh())
     assert upper_bound(torch.jit.script(model), X) == pytest.approx(upper_bound(model, X))

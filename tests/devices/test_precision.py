@@ -108,7 +108,7 @@ def test_each_setting_is_off_within_and_as_it_was_afterwards(user):
             with pytest.raises(KeyError), enter(device):
                 raise KeyError
             assert settings() == before
-    if user in ("defaults", "all ieee", "by operation"):  # An export takes a while.
+    if user in ("defaults", "all ieee", "by operation"):
         assert audit(Function(forward), torch.ones(1, 2), steps=1).upper_bound == pytest.approx(2)
     assert EmpiricalLipschitz()(Function(forward), torch.ones(1, 2)) == pytest.approx(2)
     assert settings() == before
@@ -212,11 +212,11 @@ def test_values_do_not_depend_on_the_settings(name, device, monkeypatch):
 
 
 def test_the_graphs_check_passes_under_tf32():
-    """A graph differs from its model in the last bit, as its BatchNorm does from cuDNN's. TF32 makes that the tenth."""
+    """A graph differs from its model in the last bit, as a folded BatchNorm makes it. TF32 makes that the tenth."""
 
     def forward(x, layer):
         tie = 1 + 2**-11
-        return layer(1e-9 * x + (tie - 2**-23 if torch.compiler.is_exporting() else tie))
+        return layer(1e-9 * x + (tie if torch.is_grad_enabled() else tie - 2**-23))
 
     with Rounding("cuda"):
         assert audit(Function(forward, nn.Conv1d(1, 1, 1, bias=False)), torch.ones(1, 1, 2), steps=1).unbounded == {}
