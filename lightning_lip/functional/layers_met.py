@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -16,6 +17,36 @@ from lightning_lip.functional.nesting import tensors_in
 from lightning_lip.internals.of_layers import buffer_table
 
 _IGNORED = ("ignore", re.compile(r"Using `torch\.compile\(module\)` when there are global hooks"), Warning, None, 0)
+# By training mode, the layers that have had their chance to set their weights from a pass's data.
+_tried: dict[bool, WeakSet[nn.Module]] = {False: WeakSet(), True: WeakSet()}
+
+
+class _Before:
+    """A layer's buffers, with its attributes, which may count what those hold, or say that they are filled."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer, self._attributes, self._buffers = layer, dict(vars(layer)), dict(buffer_table(layer).items())
+        self._parts = self._parts_now()
+        self._values: list[tuple[Tensor, Tensor]] = []
+        # ActNorm writes to `.data`, which only the values show. They are compared once, as that waits for the host.
+        if layer not in _tried[layer.training] and not hasattr(layer, "track_running_stats"):
+            _tried[layer.training].add(layer)
+            if any(buffer is not None and buffer.numel() == 1 for buffer in self._buffers.values()):
+                weights = layer.parameters(recurse=False)
+                self._values = [(each, each.detach().clone()) for each in weights if not each.is_meta]
+
+    def _parts_now(self) -> set[str]:
+        return {name for name, _ in (*self._layer.named_children(), *self._layer.named_parameters(recurse=False))}
+
+    def restore(self) -> None:
+        """Unless the layer has just made or set its weights. It would do so again, beneath the penalty's graph."""
+        if self._parts_now() != self._parts or not all(weight.equal(value) for weight, value in self._values):
+            return
+        for now, before in (vars(self._layer), self._attributes), (buffer_table(self._layer), self._buffers):
+            for name in [name for name, _ in now.items() if name not in before]:
+                del now[name]
+            for name, value in before.items():
+                now[name] = value
 
 
 class LayersMet:
@@ -52,10 +83,8 @@ class LayersMet:
         table = buffer_table(layer)
         if any(map(nn.parameter.is_lazy, [*layer.buffers(recurse=False), *layer.parameters(recurse=False)])):
             return  # It takes its shape and its values now, and must keep them.
-        # With its attributes, which may count what the buffers hold, or say that they are filled.
-        self._undo.callback(vars(layer).update, dict(vars(layer)))
+        self._undo.callback(_Before(layer).restore)
         for name, buffer in list(table.items()):
-            self._undo.callback(table.__setitem__, name, buffer)
             if buffer is not None:
                 if buffer not in self._copies:
                     self._copies[buffer] = buffer.clone()

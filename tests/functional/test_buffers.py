@@ -69,3 +69,62 @@ def test_batch_norm_behind_a_function_is_named_once_and_nothing_else_is_said():
             gradient_penalty(lambda x: head(norm(x)), torch.randn(4, 5))
     assert ["layer 'BatchNorm1d', which couples" in str(warning.message) for warning in caught] == [True]
     assert norm.num_batches_tracked == 0
+
+
+class Table(nn.Module):
+    """It builds a table of positions at its first call, and remembers that in one of several ways."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+        self.register_buffer("steps", torch.arange(5.0))
+        if way == "new attribute":
+            self.register_buffer("table", torch.zeros(5))
+        else:
+            self.table, self.size = None, 0
+
+    def forward(self, x):
+        if getattr(self, "size", 0) != 5:
+            del self.table
+            self.register_buffer("table", self.steps + 1)
+            self.size = 5
+        return x @ self.table
+
+
+@pytest.mark.parametrize("way", ["new attribute", "new buffer"])
+def test_a_table_that_the_pass_builds_goes_with_its_record(way):
+    layer, x = Table(way), torch.ones(2, 5)
+    assert gradient_penalty(layer, x, form="zero_centered").item() == pytest.approx(55)
+    assert layer(x).tolist() == [15, 15]
+
+
+def test_a_layer_that_the_pass_builds_is_kept():
+    class Late(Normalizer):
+        def forward(self, x):
+            self.head = nn.Linear(5, 1) if self.head is None else self.head
+            return self.head(x)
+
+    net = Late()
+    net.head = None
+    penalty = gradient_penalty(net, torch.randn(4, 5), form="zero_centered")
+    net(torch.randn(4, 5))
+    torch.testing.assert_close(penalty, net.head.weight.square().sum())
+
+
+def test_weights_that_the_pass_sets_from_its_data_are_not_set_again():
+    class ActNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(5))
+            self.register_buffer("calls", torch.tensor(0))
+
+        def forward(self, x):
+            if self.calls == 0:
+                self.scale.data.copy_(1 / x.std(0))
+            self.calls += 1
+            return x @ self.scale
+
+    layer, x = ActNorm(), torch.randn(4, 5)
+    gradient_penalty(layer, x), layer(3 * x), gradient_penalty(layer, x)
+    torch.testing.assert_close(layer.scale.data, 1 / x.std(0))
+    assert layer.calls == 2
