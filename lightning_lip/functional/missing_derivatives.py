@@ -143,7 +143,6 @@ class _Watch:
             return None
         if self._is_hardsigmoid:
             return (results[0].detach() * self._given[0],)
-        is_settled = type(node).__name__ not in ("CppFunction", "CopySlices")  # These stand for many operations.
         for result, (source, _index) in zip(results, node.next_functions, strict=True):
             if result is None or source not in self._path:
                 continue
@@ -153,11 +152,11 @@ class _Watch:
                     with suppress(CheckpointError):  # A checkpointed node cannot run twice.
                         return (node(torch.ones_like(result)).detach() * self._given[0],)  # type: ignore[operator]
                 raise MissingDerivative(node, _remedy(node))
-            if _is_custom(node) and self._marks.isdisjoint(made):
-                if result.any():  # It was computed behind autograd's back. Zeros may mean to stop the gradient.
-                    raise MissingDerivative(node, _remedy(node))
-                is_settled = False
-        if is_settled:
+            # It was computed behind autograd's back. Zeros may mean to stop the gradient.
+            if _is_custom(node) and self._marks.isdisjoint(made) and result.any():
+                raise MissingDerivative(node, _remedy(node))
+        # These two stand for many operations, and a user's Function may be sound for only some of its arguments.
+        if type(node).__name__ not in ("CppFunction", "CopySlices") and not _is_custom(node):
             _sound.add(type(node))
         return None
 

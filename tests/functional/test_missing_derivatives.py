@@ -166,3 +166,16 @@ def test_torch_has_no_other_backward_pass_that_fails_only_when_it_runs():
     }
     known = {"cdist", "pdist", "embedding_bag", "embedding_bag_dense", "cudnn_rnn"}
     assert failing == {f"_{name}_backward" for name in known}
+
+
+def test_a_function_that_was_sound_for_one_argument_is_still_refused_for_another():
+    class Add(torch.autograd.Function):
+        forward = staticmethod(lambda _, first, second: first + second)
+        backward = staticmethod(lambda _, gradient: (gradient, gradient.detach()))
+
+    net = around(lambda x: Add.apply(x, x.detach()))
+    found = own_pass(net)
+    net[0][1] = Applies(lambda x: x + x.detach())
+    assert found == own_pass(net)
+    with pytest.raises(ValueError, match=r"AddBackward in the layer '0\.1'"):
+        own_pass(around(lambda x: Add.apply(x.detach(), x)))
