@@ -287,3 +287,9 @@ def test_attention_applies_a_parametrization_of_its_output_but_no_hook():
     plain.load_state_dict(convert(old.state_dict(), plain))
     x = torch.randn(3, 8)
     torch.testing.assert_close(plain(x, x, x), old.eval()(x, x, x))
+
+
+@both_apis
+def test_parameters_without_their_buffers_are_told_what_they_lack(api):
+    with pytest.raises(ValueError, match=r"but lacks '\S+_u', '\S+_v'"):
+        convert(dict(api(nn.Linear(3, 2)).named_parameters()), nn.Linear(3, 2))

@@ -45,6 +45,22 @@ def _could_normalize(name: str, value: Any, layer: nn.Module) -> bool:
     )
 
 
+def _check_has_vectors(unknown: Collection[str]) -> None:
+    """A copy of the parameters alone, such as a moving average, has the raw weights and none of the buffers."""
+    for key in unknown:
+        path, name = split(key)
+        for layout in LAYOUTS:
+            if layout.source == "torch" and layout.u and layout.v and (attribute := raw_attribute(name, layout)):
+                keys = [join(path, each.format(attribute)) for each in (layout.raw, layout.u, layout.v)]
+                missing = [each for each in keys if each not in unknown]
+                found = [each for each in unknown if split(each)[0] == path]
+                if missing and set(found) <= set(keys):
+                    raise ValueError(
+                        f"The state dict has {listing(found)}, but lacks {listing(missing)}, which `spectral_norm` "
+                        f"saves too. Either buffers were left out, or this is another parametrization. {WAY_OUT}"
+                    )
+
+
 def check_keys(
     strays: Mapping[str, str], state: Mapping[str, Any], normalized: Collection[str], layers: Mapping[str, nn.Module]
 ) -> None:
@@ -60,6 +76,7 @@ def check_keys(
         ):
             unknown.append(key)
     if unknown:
+        _check_has_vectors(unknown)
         is_chained = any("parametrizations." in key for key in unknown)
         raise ValueError(
             f"Conversion does not know {listing(unknown)}, which may belong to "
