@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_lip import arguments, messages
 from lightning_lip.functional.jacobian import as_rows, frobenius_norms, jacobian_norms
+from lightning_lip.functional.missing_derivatives import nodes_behind
 from lightning_lip.functional.nesting import Nest, Part, checked_part, described
 from lightning_lip.functional.own_pass import Call, measured, measured_in_own_pass, sample_outputs
 from lightning_lip.functional.points import PLACES, points_at
@@ -129,6 +131,17 @@ def gradient_penalty(
     return FORMS[form](norms, target).mean()
 
 
+def _check_are_separate(inputs: list[Tensor]) -> None:
+    """The gradient for a tensor also holds those for whatever was made from it, which would so count twice."""
+    edges = [(edge.node, edge.output_nr) for edge in map(get_gradient_edge, inputs)]
+    used = {edge for node in nodes_behind(tensor.grad_fn for tensor in inputs) for edge in node.next_functions}
+    if len(set(edges)) < len(edges) or not used.isdisjoint(edges):
+        raise ValueError(
+            "One tensor of `inputs` is another, or was computed from it, so its gradient would count twice. Give the "
+            "network `tensor.detach().requires_grad_()` for each, or pass only their source as `inputs`."
+        )
+
+
 @never_compiled
 def gradient_penalty_from(
     outputs: Any,
@@ -143,8 +156,8 @@ def gradient_penalty_from(
 
     Args:
         outputs: What the network returned, with the samples along axis 0.
-        inputs: What it was given, after `requires_grad_()`. Both may be nested. Gradients also reach
-            whatever made the inputs, so detach generated samples first.
+        inputs: What it was given, after `requires_grad_()`. Both may be nested, but no input may be computed from
+            another. Gradients also reach whatever made the inputs, so detach generated samples first.
         form: As for `gradient_penalty`.
         target: As for `gradient_penalty`.
         reduce: As for `gradient_penalty`.
@@ -170,6 +183,9 @@ def gradient_penalty_from(
             "Autograd has not recorded the pass that made `outputs`. In evaluation, make it and `inputs` within "
             "`torch.inference_mode(False)` and `torch.enable_grad()`, or use `gradient_penalty`, which does so."
         )
+    if len(points) > 1:
+        with torch.inference_mode(False):
+            _check_are_separate(points)
     if any(tensor.dtype == torch.float16 for tensor in scores):
         messages.warn(
             "`gradient_penalty_from` was given a forward pass in float16, where small gradients underflow and no loss "

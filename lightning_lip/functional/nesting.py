@@ -33,6 +33,11 @@ class Nest:
                 f"Each floating-point tensor in `{name}` must have the same samples on axis 0, but got "
                 f"{described(nested)}. Pass what is not a sample's own through `args` or `kwargs`."
             )
+        if any(tensor.is_complex() for tensor in tensors_in(self.fixed)):
+            raise ValueError(
+                f"`{name}` holds a complex tensor, which cannot be varied: {described(nested)}. Pass "
+                "`torch.view_as_real` of it, or pass it through `args` to hold it fixed."
+            )
         if hidden := [leaf for leaf in self.fixed if any(tensor.is_floating_point() for tensor in tensors_in(leaf))]:
             raise ValueError(
                 f"`{name}` holds a {type(hidden[0]).__name__}, whose tensors cannot be varied. Put them in a tuple, "

@@ -182,6 +182,7 @@ X, LABELS = torch.ones(4, 2), torch.arange(4)
         (([X, LABELS], [X, LABELS.flip(0)]), {}, "cannot be interpolated"),
         (([X, np.ones(4)], [X, np.arange(4)]), {}, "cannot be interpolated"),
         (([X, UserDict(more=X)],), {}, "UserDict, whose tensors cannot be varied"),
+        (([X, X.cfloat()],), {}, "complex tensor.*view_as_real"),
         (([X, X[:3]],), {}, "same samples on axis 0"),
         (([LABELS],), {}, "floating-point"),
         (([X],), {}, r"returned shape \(\). `output` can pick"),
@@ -203,3 +204,15 @@ def test_a_pass_that_autograd_has_not_recorded():
         gradient_penalty_from(net(X), recorded)
     with torch.inference_mode(), pytest.raises(ValueError, match=r"has not recorded.*inference_mode\(False\)"):
         gradient_penalty_from(net(recorded), recorded)
+
+
+def test_a_shared_pass_counts_no_gradient_twice():
+    def penalty(inputs):
+        return gradient_penalty_from(inputs[0].sum(1) + 3 * inputs[1].sum(1), inputs, form="zero_centered").item()
+
+    image = X.clone().requires_grad_()
+    for inputs in [image, image.mean(1, keepdim=True)], [image, image]:
+        with pytest.raises(ValueError, match="would count twice"):
+            penalty(inputs)
+    first, second = image.chunk(2, dim=1)
+    assert [penalty([first, second]), penalty([first, 2 * second])] == pytest.approx([10, 10])
