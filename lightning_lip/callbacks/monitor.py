@@ -82,7 +82,8 @@ class LipschitzMonitor(AttachableMonitor):
         max_curves: arguments.Count = 100,
     ) -> None:
         auditor = None
-        if any(each is not None for each in (module, example_input, kwargs, output)) or len(args):
+        has_args = not isinstance(args, (tuple, list)) or bool(args)
+        if has_args or any(each is not None for each in (module, example_input, kwargs, output)):
             options: dict[str, Any] = {"tuning_seconds": tuning_seconds, "trust_reads": trust_reads}
             auditor = Auditor(module, example_input, args=args, kwargs=kwargs, output=output, **options)
         super().__init__(

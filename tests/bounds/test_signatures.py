@@ -96,6 +96,10 @@ def test_the_monitor_takes_a_method_and_nested_shapes_as_yaml_has_them():
     assert trainer.callback_metrics["lipschitz/upper_bound"] == pytest.approx(svd_sigma(model.critic.joint.weight))
 
 
+def test_a_saved_configs_empty_args_ask_for_no_audit():
+    assert "module" not in LipschitzMonitor(args=[], kwargs=None)._settings()
+
+
 def test_certify_picks_the_logits_of_a_function():
     radii = certify(lambda x: {"logits": x, "features": x.exp()}, torch.tensor([[3.0, 1.0]]), output="logits")[1]
     assert radii.item() == pytest.approx(math.sqrt(2))
