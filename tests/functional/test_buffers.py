@@ -54,7 +54,8 @@ def test_also_after_an_error():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchs_own_layers():
     layers = nn.utils.spectral_norm(nn.Linear(5, 8)), nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
-    net = nn.Sequential(*layers, torch.jit.script(nn.BatchNorm1d(8)), nn.Linear(8, 1))
+    script = getattr(torch.jit, "script", lambda layer: layer)  # torch 2.16 has no TorchScript.
+    net = nn.Sequential(*layers, script(nn.BatchNorm1d(8)), nn.Linear(8, 1))
     before = copy.deepcopy(net.state_dict())
     gradient_penalty(net, torch.randn(4, 5)).backward()
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)

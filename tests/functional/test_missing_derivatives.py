@@ -165,7 +165,8 @@ def test_torch_has_no_other_backward_pass_that_fails_only_when_it_runs():
         re.match(r"\w+", each)[0] for each in entries[1:] if re.search(r"\bgrad(_output)?\b.*: .*not_impl", each)
     }
     known = {"cdist", "pdist", "embedding_bag", "embedding_bag_dense", "cudnn_rnn"}
-    assert failing == {f"_{name}_backward" for name in known}
+    mended = {"cdist", "pdist"} if torch.__version__ >= "2.16" else set()
+    assert failing == {f"_{name}_backward" for name in known - mended}
 
 
 def test_a_function_that_was_sound_for_one_argument_is_still_refused_for_another():

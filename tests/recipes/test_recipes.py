@@ -70,9 +70,9 @@ def test_the_comparison_writes_its_tables_and_figures(monkeypatch):
         "--trainer.max_epochs=1",
         "--trainer.limit_train_batches=2",
     )
-    assert {path.stem for path in Path("out").glob("*.png")} == {"surfaces", "depth", "sngan", "spectra"}
+    assert {path.stem for path in Path("out").glob("*.png")} == {"surfaces", "depth", "sngan", "spectra", "dashboard"}
     rows = {path.stem: len(path.read_text(encoding="utf-8").splitlines()) - 2 for path in Path("out").glob("*.md")}
-    assert rows == {"surfaces": 4, "depth": 5, "wasserstein": 4, "sngan": 2, "classifier": 5}
+    assert rows == {"surfaces": 4, "depth": 5, "wasserstein": 4, "sngan": 2, "classifier": 5, "dashboard": 1}
 
 
 def test_the_exact_distance_of_a_shifted_sample_is_the_shift():

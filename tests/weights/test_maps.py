@@ -197,6 +197,7 @@ def test_a_first_call_that_takes_a_corner_constrains_the_whole(width):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no TorchScript")
 def test_torchscript_gets_the_guess_with_a_warning_unless_the_layer_is_torchs():
     x = torch.randn(2, 5)
     model = nn.Sequential(*(torch.jit.trace(layer, x) for layer in (nn.Linear(5, 5), Equalized(5, 5))))
