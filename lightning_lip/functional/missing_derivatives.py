@@ -35,6 +35,7 @@ _DEAD_ENDS = ("torch::autograd::NotImplemented", "torch::autograd::Error")
 _IN_PLACE_ON_A_VIEW = "torch::autograd::CopySlices"
 # Sound too, but they serve the weights, and so are never seen to run.
 _BESIDE_THE_PATH = ("AccumulateGrad", "TBackward0")
+_SETTINGS = (int, float, str, torch.Size, torch.dtype, torch.device, type(None))
 
 # The classes of node that were seen to have a second derivative, and so cost nothing from then on.
 _sound: set[type] = set()
@@ -99,6 +100,15 @@ def _is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
 
 
+def _has_one_slope(node: Node) -> bool:
+    """Whether it is a Function of one tensor that keeps only settings, as a gradient reversal does."""
+    if not isinstance(node, BackwardCFunction) or sum(source is not None for source, _ in node.next_functions) != 1:
+        return False
+    with suppress(CheckpointError):  # Its saved tensors cannot be read twice, so it has some.
+        return not node.saved_tensors and all(isinstance(each, _SETTINGS) for each in vars(node).values())
+    return False
+
+
 def _is_hardsigmoids(dead_end: Node, gradient: Tensor) -> bool:
     """Only its error says which operation a dead end stands for."""
     try:
@@ -117,6 +127,7 @@ class _Watch:
         self._is_hardsigmoid = node.name() == "HardsigmoidBackward0"
         self._given: Gradients = ()
         self._marks: set[Node] = set()
+        self._is_given_constants = False
 
     def before(self, gradients: Gradients) -> Gradients | None:
         self._given = ()
@@ -129,6 +140,7 @@ class _Watch:
         if self._is_hardsigmoid:
             self._given = gradients
             return (torch.ones_like(gradients[0]),)
+        self._is_given_constants = not any(each is not None and each.requires_grad for each in gradients)
         # Recorded copies, so that the results can be traced back to them.
         self._given = tuple(
             None if each is None else (each if each.requires_grad else each.detach().requires_grad_()).clone()
@@ -151,14 +163,20 @@ class _Watch:
                 if node.name() == _IN_PLACE_ON_A_VIEW and _is_hardsigmoids(dead_ends[0], result):
                     with suppress(CheckpointError):  # A checkpointed node cannot run twice.
                         return (node(torch.ones_like(result)).detach() * self._given[0],)  # type: ignore[operator]
-                raise MissingDerivative(node, _remedy(node))
+                return self._constant_or_refused(results)
             # It was computed behind autograd's back. Zeros may mean to stop the gradient.
             if _is_custom(node) and self._marks.isdisjoint(made) and result.any():
-                raise MissingDerivative(node, _remedy(node))
+                return self._constant_or_refused(results)
         # These two stand for many operations, and a user's Function may be sound for only some of its arguments.
         if type(node).__name__ not in ("CppFunction", "CopySlices") and not _is_custom(node):
             _sound.add(type(node))
         return None
+
+    def _constant_or_refused(self, results: Gradients) -> Gradients:
+        """A linear last step gives a constant, which needs no derivative."""
+        if not (self._is_given_constants and _has_one_slope(self._node)):
+            raise MissingDerivative(self._node, _remedy(self._node))
+        return tuple(None if each is None else each.detach() for each in results)
 
     def __contains__(self, node: object) -> bool:
         """Whether it is older than this node's backward pass."""

@@ -136,6 +136,40 @@ def test_a_function_is_named_with_the_layer_that_calls_it():
         own_pass(lambda x, net=around(last): net(x))  # noqa: B008
 
 
+def scaled_with(backward, keep=lambda x: -3.0):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.factor = keep(x)
+            return x * ctx.factor
+
+    Scale.backward = staticmethod(backward)
+    return Scale.apply
+
+
+@pytest.mark.parametrize("penalty", [own_pass, shared_pass])
+@pytest.mark.parametrize(
+    "backward",
+    [
+        once_differentiable(lambda ctx, gradient: gradient * ctx.factor),
+        lambda ctx, gradient: torch.as_tensor(gradient.detach().numpy()) * ctx.factor,
+    ],
+)
+def test_a_linear_function_needs_no_second_derivative_as_the_last_step(penalty, backward):
+    net, scale = around(torch.sin), scaled_with(backward)
+    assert_same_loss(penalty(lambda x: scale(net(x))), penalty(lambda x: -3 * net(x)), net)
+    curved = scaled_with(backward, keep=torch.exp)
+    for refused in (around(scale), lambda x: scale(net(x)).tanh(), lambda x: curved(net(x))):
+        with pytest.raises(ValueError, match="ScaleBackward"):
+            penalty(refused)
+
+
+def test_a_curved_last_step_is_refused_within_a_checkpoint():
+    net, square = around(torch.sin), square_with(once_differentiable(sound))
+    with pytest.raises(ValueError, match="SquareBackward"):
+        own_pass(lambda x: checkpoint(square, net(x), use_reentrant=False))
+
+
 def test_hardsigmoid_in_place_on_a_view_within_a_checkpoint_is_told_the_remedy():
     with pytest.raises(ValueError, match=r"layer '0.1'.*inplace=False"):
         own_pass(around(lambda x: checkpoint(lambda y: on_a_slice(2 * y), x, use_reentrant=False)))
