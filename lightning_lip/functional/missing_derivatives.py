@@ -23,14 +23,17 @@ _OWN_PASS = "or use `gradient_penalty`, whose own pass avoids it."
 _WITHOUT_CUDNN = f"Run the forward pass within `torch.backends.cudnn.flags(enabled=False)`, {_OWN_PASS}"
 # By node, with the remedy. The graph of their backward pass looks sound, and fails only when it runs.
 _REFUSED = {
-    "CdistBackward0": "For p=2, pass `compute_mode='use_mm_for_euclid_dist'`. Or take the norm of the differences.",
-    "PdistBackward0": "Take the norm of the differences instead.",
     "EmbeddingBagBackward0": "Use an Embedding, and sum its rows.",
     "CudnnRnnBackward0": _WITHOUT_CUDNN,
     "MiopenRnnBackward0": _WITHOUT_CUDNN,
     "CompiledFunctionBackward": f"Run the forward pass without `torch.compile`, {_OWN_PASS}",
     "RegisterPostBackwardFunctionBackward": SHARDED,
 }
+if torch.__version__ < "2.14":
+    _REFUSED |= {
+        "CdistBackward0": "For p=2, pass `compute_mode='use_mm_for_euclid_dist'`. Or take the norm of the differences.",
+        "PdistBackward0": "Take the norm of the differences instead.",
+    }
 _DEAD_ENDS = ("torch::autograd::NotImplemented", "torch::autograd::Error")
 _IN_PLACE_ON_A_VIEW = "torch::autograd::CopySlices"
 # Sound too, but they serve the weights, and so are never seen to run.

@@ -103,9 +103,13 @@ def bag(x):
     )
 
 
-REFUSED = {
+DISTANCES = {
     "cdist": ("Cdist", lambda x: torch.cdist(x, torch.ones(1, 4).double())),
     "pdist": ("Pdist", lambda x: F.pdist(x.flatten(1))[:, None]),
+}
+TORCH_MENDED_DISTANCES = torch.__version__ >= "2.14"
+REFUSED = {
+    **({} if TORCH_MENDED_DISTANCES else DISTANCES),
     "ctc": ("CtcLoss", lambda x: ctc(x)[:, None]),
     "margin": ("MultiMargin", lambda x: F.multi_margin_loss(x[:, 0], torch.ones(3).long(), reduction="none")[:, None]),
     "bag": ("EmbeddingBag", bag),
@@ -126,6 +130,21 @@ def test_the_others_are_named_with_their_layer(operation, function):
         shared_pass(net)
     with torch.no_grad():  # A value alone needs no second derivative.
         assert own_pass(net).isfinite()
+
+
+@pytest.mark.skipif(not TORCH_MENDED_DISTANCES, reason="This torch has no second derivative for them.")
+@pytest.mark.parametrize(
+    ("name", "equal"),
+    [
+        ("cdist", lambda x: (x - 1).norm(dim=-1)),
+        ("pdist", lambda x: (x[[0, 0, 1]] - x[[1, 2, 2]]).flatten(1).norm(dim=1, keepdim=True)),
+    ],
+)
+def test_distances_have_the_gradient_of_the_norm_of_the_differences(name, equal):
+    net = around(DISTANCES[name][1])
+    found = own_pass(net)
+    net[0][1] = Applies(equal)
+    assert_same_loss(found, own_pass(net), net)
 
 
 def test_a_function_is_named_with_the_layer_that_calls_it():
@@ -199,7 +218,7 @@ def test_torch_has_no_other_backward_pass_that_fails_only_when_it_runs():
         re.match(r"\w+", each)[0] for each in entries[1:] if re.search(r"\bgrad(_output)?\b.*: .*not_impl", each)
     }
     known = {"cdist", "pdist", "embedding_bag", "embedding_bag_dense", "cudnn_rnn"}
-    mended = {"cdist", "pdist"} if torch.__version__ >= "2.16" else set()
+    mended = set(DISTANCES) if TORCH_MENDED_DISTANCES else set()
     assert failing == {f"_{name}_backward" for name in known - mended}
 
 

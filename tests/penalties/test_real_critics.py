@@ -82,7 +82,7 @@ def test_a_copy_penalizes_its_own_layers_and_keeps_the_state(duplicate):
 @pytest.mark.parametrize("make", [Closure, lambda net: Critic(net, module="net")])
 def test_a_layer_without_a_double_backward_is_named_by_its_whole_path(make):
     with pytest.raises(ValueError, match=r"in the layer 'net\.0\.1'"):
-        make(around(REFUSED["cdist"][1])).lipschitz_penalty(points())
+        make(around(REFUSED["segments"][1])).lipschitz_penalty(points())
 
 
 @pytest.mark.parametrize(("module", "output"), [("critic.body", "logits"), ("torch.sin", -1)])
