@@ -65,7 +65,9 @@ float32_products = _Float32Products()
 
 
 def is_casting(device_type: str) -> bool:
-    return torch.amp.autocast_mode.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    # torch 2.11 cannot compile the question, so the usual devices do not ask it.
+    has_autocast = device_type in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(device_type)
+    return has_autocast and torch.is_autocast_enabled(device_type)
 
 
 def _is_rounding(device_type: str) -> bool:
