@@ -21,11 +21,14 @@ from tests.distributed.launch import Job
 from tests.distributed.models import CONSTRAINTS, Model, assert_edits_were_undone, train, trainer
 from tests.helpers import svd_sigma, svd_sigmas
 
+# Older releases cannot gather a packed weight, and their FSDP2 gives it wrong placements.
+TORCH_PACKS = torch.__version__ >= "2.12"
+
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    scenarios = ["equal", "hybrid", "tensor_parallel", "packed", "resumes", "traffic", "interrupted", "refusals"]
-    return Job("sharded", 2, [*scenarios, "edited"], tmp_path_factory.mktemp("two"))
+    scenarios = ["equal", "hybrid", "tensor_parallel", "resumes", "traffic", "interrupted", "refusals", "edited"]
+    return Job("sharded", 2, [*scenarios, "packed"] if TORCH_PACKS else scenarios, tmp_path_factory.mktemp("two"))
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +52,7 @@ def test_tensor_parallel_rows_and_columns(two):
     torch.testing.assert_close(two["tensor_parallel"][0], model.state_dict(), rtol=0, atol=1e-8)
 
 
+@pytest.mark.skipif(not TORCH_PACKS, reason="This torch cannot gather a packed weight.")
 @pytest.mark.parametrize("name", sharded.SUPPORTED)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_packed_weights_match_the_unsharded_run(two, axis, name):
@@ -62,7 +66,8 @@ def test_packed_weights_match_the_unsharded_run(two, axis, name):
 @pytest.mark.parametrize("shape", [(2, 2), (4, 2), (2, 3)])
 def test_fsdp2_over_tensor_parallelism_holds_the_spans_that_we_say(shape):
     """Each rank in turn, in this process. Cutting needs no communication."""
-    placements = [Shard(0), Shard(1), *(_StridedShard(axis, split_factor=n) for axis in (0, 1) for n in (2, 3))]
+    packed = [_StridedShard(axis, split_factor=n) for axis in (0, 1) for n in (2, 3)]
+    placements = [Shard(0), Shard(1), *(packed if TORCH_PACKS else [])]
     for rank in range(shape[0] * shape[1]):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=shape[0] * shape[1])
         try:
